@@ -1,0 +1,1 @@
+"""libpq on trio: the only code that touches a socket."""
