@@ -1,0 +1,1 @@
+"""Real components that the tests start on loopback."""

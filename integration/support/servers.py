@@ -1,0 +1,41 @@
+"""Databases and standbys."""
+
+import shutil
+import time
+import uuid
+from contextlib import contextmanager, suppress
+
+import psycopg
+from psycopg.conninfo import make_conninfo
+
+
+def run_sql(conninfo, sql, *args):
+    """Run one statement on a connection of its own, and return its rows, if it has any."""
+    with psycopg.connect(conninfo, autocommit=True, application_name="admin") as conn:
+        cursor = conn.execute(sql, args or None)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def temporary_database(cluster, options=""):
+    name = f"gpool_{uuid.uuid4().hex[:12]}"
+    run_sql(cluster, f"CREATE DATABASE {name} {options}")
+    try:
+        yield make_conninfo(cluster, dbname=name)
+    finally:
+        slots = "FROM pg_replication_slots WHERE database = %s"
+        while run_sql(cluster, f"SELECT pg_terminate_backend(active_pid) {slots}", name):
+            with suppress(psycopg.errors.ObjectInUse, psycopg.errors.UndefinedObject):
+                run_sql(cluster, f"SELECT pg_drop_replication_slot(slot_name) {slots}", name)
+            time.sleep(0.01)
+        run_sql(cluster, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def make_standby(server, primary, *basebackup_options):
+    """Turn `server` into a streaming standby of `primary`, with the primary's settings."""
+    server.stop("immediate")
+    shutil.rmtree(server._data)
+    options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", *basebackup_options]
+    server._run("pg_basebackup", "-d", primary.conninfo, "-D", server._data, *options)
+    server.start()
+    return server
