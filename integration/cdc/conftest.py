@@ -1,0 +1,8 @@
+import pytest
+
+from .helpers import Source
+
+
+@pytest.fixture
+def source(dsn):
+    return Source(dsn)

@@ -1,0 +1,50 @@
+"""Change data capture: events, positions, errors and interfaces, for any vendor."""
+
+from ._errors import (
+    AlreadySubscribedError,
+    DecodeError,
+    NoTablesError,
+    PositionLostError,
+    PublicationMissingError,
+    ReplicaIdentityError,
+    ServerConfigError,
+    SlotInUseError,
+    SlotLostError,
+    SubscriberClosedError,
+)
+from ._event import Column, Event, Op
+from ._interfaces import (
+    EventStream,
+    ReplicationManager,
+    SlotStatus,
+    Stream,
+    StreamStatistics,
+    Subscriber,
+    TableManager,
+)
+from ._position import LSN, Position
+
+__all__ = [
+    "LSN",
+    "AlreadySubscribedError",
+    "Column",
+    "DecodeError",
+    "Event",
+    "EventStream",
+    "NoTablesError",
+    "Op",
+    "Position",
+    "PositionLostError",
+    "PublicationMissingError",
+    "ReplicaIdentityError",
+    "ReplicationManager",
+    "ServerConfigError",
+    "SlotInUseError",
+    "SlotLostError",
+    "SlotStatus",
+    "Stream",
+    "StreamStatistics",
+    "Subscriber",
+    "SubscriberClosedError",
+    "TableManager",
+]

@@ -1,0 +1,231 @@
+"""One change. What events share is kept once, and the rest is worked out when asked for."""
+
+import copy
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from ._position import LSN, NOWHERE, At, Position
+
+Values = dict[str, Any]
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class Op(enum.StrEnum):
+    """What an event reports. The first four always come; the others only when asked for."""
+
+    INSERT = "insert"
+    UPDATE = "update"
+    DELETE = "delete"
+    TRUNCATE = "truncate"
+    MESSAGE = "message"
+    HEARTBEAT = "heartbeat"
+    SNAPSHOT = "snapshot"
+    READ = "read"
+    SNAPSHOT_END = "snapshot_end"
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A column as it was when the change was made."""
+
+    name: str
+    type_oid: int
+    type_modifier: int
+    is_key: bool
+
+
+class Subject(NamedTuple):
+    """What an event is about."""
+
+    schema: str = ""
+    table: str = ""
+    columns: tuple[Column, ...] = ()
+    truncated_with: tuple[tuple[str, str], ...] = ()
+    prefix: str | None = None
+    content: bytes | None = None
+
+
+# A transaction's id, and its commit time in microseconds since 1970.
+Origin = tuple[int | None, int | None]
+NO_ORIGIN: Origin = (None, None)
+
+
+class Event:
+    """A change, or a mark between changes. Streams make these; so can a test of a handler."""
+
+    __slots__ = (
+        "_after",
+        "_at",
+        "_before",
+        "_ledger",
+        "_new",
+        "_old",
+        "_origin",
+        "_serial",
+        "_size",
+        "_subject",
+        "ends_transaction",
+        "op",
+    )
+
+    op: Op
+    ends_transaction: bool
+    """Whether this is the last event of its transaction."""
+
+    # `_old` and `_new` stay as sent, whatever the consumer does to its copies of them.
+    _before: Values | None
+    _after: Values | None
+    _size: int
+    _ledger: object
+    _serial: int
+
+    def __init__(
+        self,
+        op: Op,
+        *,
+        schema: str = "",
+        table: str = "",
+        columns: Iterable[Column] = (),
+        before: Mapping[str, Any] | None = None,
+        after: Mapping[str, Any] | None = None,
+        xid: int | None = None,
+        commit_time: datetime | None = None,
+        position: Position | None = None,
+        ends_transaction: bool = True,
+        truncated_with: Iterable[tuple[str, str]] = (),
+        prefix: str | None = None,
+        content: bytes | None = None,
+    ) -> None:
+        self.op = Op(op)
+        self.ends_transaction = ends_transaction
+        self._subject = Subject(
+            schema, table, tuple(columns), tuple(truncated_with), prefix, content
+        )
+        self._old = None if before is None else dict(before)
+        self._new = None if after is None else dict(after)
+        committed = (commit_time - _EPOCH) // _MICROSECOND if commit_time else None
+        self._origin: Origin = xid, committed
+        self._at: At = (position.lsn, position.index) if position else NOWHERE
+        self._before = self._after = None
+
+    @property
+    def schema(self) -> str:
+        """The table's schema; empty if the event is about no table."""
+        return self._subject.schema
+
+    @property
+    def table(self) -> str:
+        """The table's name; empty if the event is about no table."""
+        return self._subject.table
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return self._subject.columns
+
+    @property
+    def before(self) -> Values | None:
+        """The old row, or as much of it as was sent. A column that was not sent is absent."""
+        if self._before is None and self._old is not None:
+            self._before = self._old.copy()
+        return self._before
+
+    @property
+    def after(self) -> Values | None:
+        """The new row. A large value that an update left alone may be absent."""
+        if self._after is None and self._new is not None:
+            self._after = self._new.copy()
+        return self._after
+
+    @property
+    def key(self) -> Values | None:
+        """The row's replica identity before the change; `None` if the event has no row."""
+        if self._old is not None:
+            return self._identity(self._old) or self._old.copy()
+        return None if self._new is None else self._identity(self._new)
+
+    def _identity(self, row: Values) -> Values:
+        return {c.name: row[c.name] for c in self.columns if c.is_key and c.name in row}
+
+    @property
+    def truncated_with(self) -> tuple[tuple[str, str], ...]:
+        """For a truncate, each `(schema, table)` that the statement emptied, this one included."""
+        return self._subject.truncated_with
+
+    @property
+    def prefix(self) -> str | None:
+        """A message's prefix."""
+        return self._subject.prefix
+
+    @property
+    def content(self) -> bytes | None:
+        """A message's content."""
+        return self._subject.content
+
+    @property
+    def xid(self) -> int | None:
+        return self._origin[0]
+
+    @property
+    def commit_time(self) -> datetime | None:
+        microseconds = self._origin[1]
+        return None if microseconds is None else _EPOCH + microseconds * _MICROSECOND
+
+    @property
+    def position(self) -> Position:
+        """Pass this as `after` to resume with the next event."""
+        return Position(*self._at)
+
+    @property
+    def lsn(self) -> LSN:
+        """`position.lsn`. Resuming from it may repeat part of a transaction."""
+        return LSN(self._at[0])
+
+    def __repr__(self) -> str:
+        where = f" {self.schema}.{self.table}" if self.table else ""
+        fields = {name: getattr(self, name) for name in ("before", "after", "prefix", "content")}
+        shown = "".join(f" {k}={v!r:.500}" for k, v in fields.items() if v is not None)
+        return f"<Event {self.op.name}{where} at {self.position}{shown}>"
+
+
+_allocate = object.__new__
+
+
+def new_event(
+    op: Op,
+    subject: Subject,
+    old: Values | None = None,
+    new: Values | None = None,
+    size: int = 0,
+    at: At = NOWHERE,
+) -> Event:
+    """Make an event at a fraction of the constructor's cost. `size` is its bytes on the wire."""
+    event = _allocate(Event)
+    event.op = op
+    event.ends_transaction = False
+    event._subject = subject
+    event._old = old
+    event._new = new
+    event._before = event._after = None
+    event._origin = NO_ORIGIN
+    event._at = at
+    event._size = size
+    return event
+
+
+def new_mark(op: Op, lsn: int) -> Event:
+    """Make an event that is about no table and lies between transactions."""
+    event = new_event(op, Subject(), at=(lsn, 0))
+    event.ends_transaction = True
+    return event
+
+
+def renewed(event: Event) -> Event:
+    """Return the event for a second delivery, without the first one's edits to its dicts."""
+    event = copy.copy(event)
+    event._before = event._after = None
+    return event

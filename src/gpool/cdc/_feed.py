@@ -1,0 +1,150 @@
+"""The read-ahead between a vendor's reader and the consumer's loops.
+
+Events cross a bounded memory channel in chunks, since a send for each would cost more than
+decoding it. The reader waits for room before it reads, so a full feed pushes back on the
+server. An event leaves only through a sync `take`, so no cancellation can drop one.
+"""
+
+from collections import deque
+from contextlib import suppress
+from typing import NoReturn
+
+import trio
+
+from ._errors import SubscriberClosedError
+from ._event import Event, Op
+from ._ledger import Ledger
+
+MAX_BYTES = 64 * 2**20
+
+
+class Feed:
+    def __init__(self, capacity: int) -> None:
+        self.ledger = Ledger()
+        self.capacity = capacity
+        self.count = 0
+        self.size = 0
+        self.delivered = 0
+        self.closed = False
+        self.between_transactions = True
+        self._send, self._receive = trio.open_memory_channel[list[Event]](capacity)
+        self._ready: deque[Event] = deque()  # Received, and not yet taken.
+        self._receiving = trio.StrictFIFOLock()  # Keeps chunks in order when several tasks loop.
+        self._room = trio.lowlevel.ParkingLot()
+        self._pushing_back = False
+        self._sealed = False  # No more chunks will be sent.
+        self._exhausted = False  # No more will be received.
+        self._stopping = False
+        self._stopped = False
+        self._failure: Exception | None = None
+
+    # The reader's side.
+
+    @property
+    def full(self) -> bool:
+        return self._pushing_back or self.count >= self.capacity or self.size >= MAX_BYTES
+
+    async def wait_for_room(self) -> None:
+        """Return once a chunk may be put. Checkpoints only if it has to wait."""
+        while self.full:
+            self._pushing_back = True
+            await self._room.park()
+
+    def put(self, events: list[Event]) -> None:
+        """Add a chunk, which there must be room for."""
+        self.ledger.enter(events)
+        self.count += len(events)
+        self.size += sum([event._size for event in events])
+        if events and not self._sealed:
+            self._send.send_nowait(events)
+
+    def fail(self, error: Exception) -> None:
+        """Have loops raise `error` once they have had the events already put."""
+        self._failure = error
+        self._seal()
+
+    def _seal(self) -> None:
+        self._sealed = True
+        self._send.close()
+
+    # The consumer's side.
+
+    async def wait(self) -> bool:
+        """Checkpoint until an event can be taken. If none ever can, return False."""
+        if self._ready or self._exhausted or self._stopped:
+            await trio.lowlevel.checkpoint()
+        while not (self._ready or self._exhausted or self._stopped):
+            async with self._receiving:
+                if not self._ready:
+                    try:
+                        self._ready += await self._receive.receive()
+                    except trio.EndOfChannel:
+                        self._exhausted = True
+        return bool(self._ready) and not self._stopped
+
+    def raise_ending(self) -> NoReturn:
+        """Say why `wait` returned False. A failure never looks like the end."""
+        self.check_open()
+        if self._failure is None or self._stopped:
+            raise StopAsyncIteration
+        raise self._failure
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SubscriberClosedError("the stream is closed: use it inside its `async with`")
+
+    def take(self) -> Event:
+        event = self._ready.popleft()
+        self._taken(1, event._size, event)
+        return event
+
+    def take_many(self, limit: float) -> list[Event]:
+        """Take what has come, up to `limit`, the end of a load, or the boundary of a stop."""
+        ready, stopping, load_end = self._ready, self._stopping, Op.SNAPSHOT_END
+        if not self._receiving.locked():
+            with suppress(trio.WouldBlock, trio.EndOfChannel):
+                while len(ready) < limit:
+                    ready += self._receive.receive_nowait()
+        events, size = [], 0
+        for _ in range(int(min(limit, len(ready)))):
+            events.append(event := ready.popleft())
+            size += event._size
+            if event.ends_transaction and (stopping or event.op is load_end):
+                break
+        self._taken(len(events), size, events[-1])
+        return events
+
+    def _taken(self, count: int, size: int, last: Event) -> None:
+        self.count -= count
+        self.size -= size
+        self.delivered += count
+        self.between_transactions = last.ends_transaction
+        if self._stopping:
+            self.stop()
+        # Waking the reader for every free place would shrink chunks to one event.
+        if self._pushing_back and self.count * 2 <= self.capacity and self.size * 2 <= MAX_BYTES:
+            self._pushing_back = False
+            self._room.unpark_all()
+
+    def put_back(self, events: list[Event], between_transactions: bool) -> None:
+        """Undo the taking of `events`."""
+        self._ready.extendleft(reversed(events))
+        self.count += len(events)
+        self.size += sum(event._size for event in events)
+        self.delivered -= len(events)
+        self.between_transactions = between_transactions
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self.between_transactions:
+            self._stopped = True
+            self._seal()
+
+    def close(self) -> None:
+        self.closed = self._stopped = True
+        self._seal()
+        self._ready.clear()
+        with suppress(trio.EndOfChannel):
+            while True:
+                self._receive.receive_nowait()
+        self.count = self.size = 0

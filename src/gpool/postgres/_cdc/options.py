@@ -1,0 +1,165 @@
+"""A subscriber's options, checked before any I/O."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from ... import _options
+from ..._errors import InvalidConfigError
+from ...cdc import LSN, NoTablesError, Position
+from ...cdc._position import NOWHERE, At
+from .._sql.names import Table, TableName, check_name
+from .._wire import conninfo as conninfos
+from .._wire.connect import Connector
+
+OPERATIONS = ("insert", "update", "delete", "truncate")
+
+
+class SubscriberOptions(TypedDict, total=False):
+    """The keywords of `gpool.open_subscriber`. The first two are required."""
+
+    slot_name: str
+    publication_name: str
+    tables: Iterable[Table]
+    create_publication: bool
+    create_slot: bool
+    publish: Iterable[str]
+    start_lsn: int | str
+    standby_interval: float | None
+    buffer: int
+    typed: bool
+    messages: bool
+    reconnect_timeout: float | None
+    failover: bool
+    control_conninfo: str | None
+    connect_timeout: float | None
+    before_connect: Callable[[dict[str, str]], Awaitable[None]] | None
+
+
+@dataclass(frozen=True)
+class Config:
+    source: Connector  # The server that has the slot.
+    control: Connector
+    slot: str
+    publication: str
+    tables: tuple[TableName, ...]
+    create_publication: bool
+    create_slot: bool
+    publish: tuple[str, ...] | None  # None accepts whatever an existing publication has.
+    start_lsn: int
+    standby_interval: float
+    buffer: int
+    typed: bool
+    messages: bool
+    reconnect_timeout: float
+    failover: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of one `subscribe()`."""
+
+    after: At  # NOWHERE leaves it to the slot.
+    snapshot: bool
+    manual_ack: bool
+    heartbeats: bool
+
+
+def read_options(conninfo: str, options: dict[str, Any]) -> Config:
+    _options.reject_unknown(options, SubscriberOptions.__annotations__)
+    for name in ("slot_name", "publication_name"):
+        if name not in options:
+            raise InvalidConfigError(f"{name} is required, for example {name}='search'")
+
+    def flag(name: str) -> bool:
+        return _options.flag(name, options.get(name, False))
+
+    def connector(string: str, option: str) -> Connector:
+        timeout = None
+        if "connect_timeout" in options:
+            timeout = _options.seconds("connect_timeout", options["connect_timeout"])
+        hook = _options.hook("before_connect", options.get("before_connect"))
+        params = {"fallback_application_name": "gpool"} | conninfos.parse(string, option)
+        params.pop("replication", None)  # Each link says for itself what it is.
+        return Connector(params, timeout, hook)
+
+    source, control = connector(conninfo, "conninfo"), options.get("control_conninfo")
+    config = Config(
+        source=source,
+        control=source if control is None else connector(control, "control_conninfo"),
+        slot=slot_name(options["slot_name"]),
+        publication=check_name(options["publication_name"], "publication_name"),
+        tables=table_names(_several("tables", options.get("tables", ()))),
+        create_publication=flag("create_publication"),
+        create_slot=flag("create_slot"),
+        publish=_operations(options["publish"]) if "publish" in options else None,
+        start_lsn=_start_lsn(options.get("start_lsn", 0)),
+        standby_interval=_options.seconds("standby_interval", options.get("standby_interval", 10)),
+        buffer=_options.count("buffer", options.get("buffer", 256), least=1),
+        typed=flag("typed"),
+        messages=flag("messages"),
+        reconnect_timeout=_options.seconds(
+            "reconnect_timeout", options.get("reconnect_timeout", 120), zero=True
+        ),
+        failover=flag("failover"),
+    )
+    if config.create_publication and not config.tables:
+        raise NoTablesError("create_publication needs tables, for example tables=['public.users']")
+    return config
+
+
+def read_request(config: Config, after: object, **flags: object) -> Request:
+    if isinstance(after, str):
+        after = Position.parse(after)
+    if after is not None and not isinstance(after, Position):
+        raise InvalidConfigError(
+            f"after must be an event's position, its str, or None, not {after!r:.80}"
+        )
+    at = (int(after.lsn), after.index) if after else NOWHERE
+    if config.start_lsn and at != NOWHERE:
+        raise InvalidConfigError("give start_lsn or after, not both; after is the exact one")
+    checked = {name: _options.flag(name, value) for name, value in flags.items()}
+    return Request(max(at, (config.start_lsn, 0)), **checked)
+
+
+def slot_name(name: object) -> str:
+    if isinstance(name, str) and re.fullmatch("[a-z0-9_]{1,63}", name):
+        return name
+    raise InvalidConfigError(
+        f"slot_name must be 1 to 63 lower-case letters, digits or underscores, not {name!r:.80}"
+    )
+
+
+def table_names(tables: Iterable[object]) -> tuple[TableName, ...]:
+    names = []
+    for table in tables:
+        if isinstance(table, list | set):
+            raise InvalidConfigError(
+                f"{table!r:.80} is not one table: pass tables one by one, or unpack them with *"
+            )
+        names.append(TableName.parse(table))
+    return tuple(names)
+
+
+def _several(name: str, value: object) -> list[object]:
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, Iterable):
+        return list(value)
+    raise InvalidConfigError(f"{name} must be a list, not {value!r:.80}")
+
+
+def _operations(value: object) -> tuple[str, ...]:
+    words = ",".join(map(str, _several("publish", value))).lower().replace(",", " ").split()
+    _options.reject_unknown(words or [""], OPERATIONS, "publish operation")
+    return tuple(operation for operation in OPERATIONS if operation in words)
+
+
+def _start_lsn(value: Any) -> int:
+    try:
+        return int(LSN(value))
+    except InvalidConfigError as error:
+        raise InvalidConfigError(
+            f"start_lsn: {error}. A position goes to subscribe(after=...)"
+        ) from None

@@ -1,0 +1,206 @@
+"""Version 1 of the `pgoutput` protocol: bytes in, messages out, no I/O.
+
+Invariants:
+
+- Any input is decoded or raises `DecodeError`. A length is only ever used to slice.
+- Rows are read with the last Relation sent for their table, never with the live catalog.
+- A column that was not sent is absent from its row. `None` is always a real NULL.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...cdc import Column, DecodeError, Event, Op
+from ...cdc._event import Origin, Subject, Values, new_event
+from .values import ERRORS, Convert, builtin_oid, converter
+
+EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from 2000, Python from 1970.
+_TIMES = range(-EPOCH, 250 * 10**15)  # From 1970 to near the end of `datetime`.
+
+_INSERT, _UPDATE, _DELETE = b"IUD"
+_NEW, _KEY, _OLD = b"NKO"
+_TEXT, _NULL, _UNCHANGED = b"tnu"
+_OPS = {_INSERT: Op.INSERT, _UPDATE: Op.UPDATE, _DELETE: Op.DELETE}
+
+_uint32 = struct.Struct("!I").unpack_from
+_row_head = struct.Struct("!BIBH").unpack_from
+_tuple_head = struct.Struct("!BH").unpack_from
+
+
+class Begin(NamedTuple):
+    commit_lsn: int
+    origin: Origin
+
+
+class Commit(NamedTuple):
+    commit_lsn: int
+    end_lsn: int
+
+
+class LoneMessage(NamedTuple):
+    """A message outside any transaction."""
+
+    end_lsn: int
+    event: Event
+
+
+Message = Event | list[Event] | Begin | Commit | LoneMessage | None
+
+
+class _Relation(NamedTuple):
+    subject: Subject
+    names: tuple[str, ...]
+    convert: Convert | None
+
+
+class _Fields:
+    """Reads the messages that are too rare to be worth unrolling."""
+
+    def __init__(self, data: bytes, at: int) -> None:
+        self.data = data
+        self.at = at
+
+    def numbers(self, layout: str) -> tuple[int, ...]:
+        values = struct.unpack_from(layout, self.data, self.at)
+        self.at += struct.calcsize(layout)
+        return values
+
+    def string(self) -> str:
+        start, self.at = self.at, self.data.index(0, self.at) + 1
+        return self.data[start : self.at - 1].decode("utf-8", ERRORS)
+
+
+class Decoder:
+    """Decodes the messages of one link, in order. Events come out without a position."""
+
+    def __init__(self, *, typed: bool = False) -> None:
+        self._typed = typed
+        self._relations: dict[int, _Relation] = {}
+        self._base_types: dict[int, int] = {}
+
+    def decode(self, data: bytes, at: int = 0) -> Message:
+        """Decode the message that runs from `at` to the end of `data`."""
+        message: Message
+        try:
+            if (kind := data[at]) in _OPS:
+                message, end = self._change(data, at)
+            elif kind == 66:  # B
+                message, end = _begin(data, at), at + 21
+            elif kind == 67:  # C
+                message, end = Commit(*struct.unpack_from("!2xQQ", data, at)), at + 26
+            else:
+                fields = _Fields(data, at + 1)
+                message, end = _READERS[kind](self, fields), fields.at
+            if end != len(data):
+                raise ValueError("its length is wrong")
+        except (LookupError, ValueError, struct.error) as error:
+            raise DecodeError(
+                f"cannot decode a pgoutput message of kind {data[at : at + 1]!r} and "
+                f"{len(data) - at} bytes: {error!r}"
+            ) from None
+        return message
+
+    def _change(self, data: bytes, at: int) -> tuple[Event, int]:
+        kind, oid, part, width = _row_head(data, at)
+        subject, names, convert = self._relations[oid]
+        old = new = None
+        row, at = _row(data, at + 8, width, names)
+        if part == _NEW and kind != _DELETE:
+            new = row
+        elif part not in (_KEY, _OLD) or kind == _INSERT:
+            raise ValueError("it has the wrong kind of row")
+        else:
+            # No key column can be NULL, so in a key row each one is a placeholder.
+            old = row if part == _OLD else {k: v for k, v in row.items() if v is not None}
+            if kind == _UPDATE:
+                new, at = _updated_row(data, at, names, old)
+                if part == _KEY and old.items() <= new.items():
+                    old = None  # The key is as it was, and came only because it is TOASTed.
+        if convert is not None:
+            for values in (old, new):
+                if values:
+                    convert(values)
+        return new_event(_OPS[kind], subject, old, new, len(data)), at
+
+    def _relation(self, fields: _Fields) -> None:
+        [oid] = fields.numbers("!I")
+        schema, table = fields.string() or "pg_catalog", fields.string()
+        columns = []
+        for _ in range(fields.numbers("!xH")[0]):
+            [flags], name = fields.numbers("!B"), fields.string()
+            type_oid, modifier = fields.numbers("!Ii")
+            columns.append(Column(name, type_oid, modifier, bool(flags & 1)))
+        types = [(c.name, self._base_types.get(c.type_oid, c.type_oid)) for c in columns]
+        self._relations[oid] = _Relation(
+            Subject(schema, table, tuple(columns)),
+            tuple(column.name for column in columns),
+            converter(types) if self._typed else None,
+        )
+
+    def _type(self, fields: _Fields) -> None:
+        # For a domain, the OID is its own and the name is its base type's.
+        [oid], schema, name = fields.numbers("!I"), fields.string(), fields.string()
+        self._base_types[oid] = (not schema and builtin_oid(name)) or oid
+
+    def _truncate(self, fields: _Fields) -> list[Event]:
+        [count] = fields.numbers("!Ix")
+        subjects = [self._relations[fields.numbers("!I")[0]].subject for _ in range(count)]
+        together = tuple((subject.schema, subject.table) for subject in subjects)
+        return [new_event(Op.TRUNCATE, s._replace(truncated_with=together)) for s in subjects]
+
+    def _message(self, fields: _Fields) -> Event | LoneMessage:
+        (flags, lsn), prefix = fields.numbers("!BQ"), fields.string()
+        [length] = fields.numbers("!I")
+        content = fields.data[fields.at : fields.at + length]
+        fields.at += length
+        event = new_event(Op.MESSAGE, Subject(prefix=prefix, content=content), size=length)
+        return event if flags & 1 else LoneMessage(lsn, event)
+
+    def _ignore(self, fields: _Fields) -> None:
+        fields.at = len(fields.data)
+
+
+_READERS: dict[int, Callable[[Decoder, _Fields], Message]] = {
+    ord("R"): Decoder._relation,
+    ord("Y"): Decoder._type,
+    ord("T"): Decoder._truncate,
+    ord("M"): Decoder._message,
+    ord("O"): Decoder._ignore,  # Origin.
+    ord("A"): Decoder._ignore,  # Stream Abort: 18 sends strays after a large rollback.
+}
+
+
+def _begin(data: bytes, at: int) -> Begin:
+    lsn, time, xid = struct.unpack_from("!xQqI", data, at)
+    return Begin(lsn, (xid, time + EPOCH if time in _TIMES else None))
+
+
+def _row(data: bytes, at: int, width: int, names: tuple[str, ...]) -> tuple[Values, int]:
+    if width != len(names):
+        raise ValueError("its row does not match its table")
+    row: Values = {}
+    for name in names:
+        kind = data[at]
+        if kind == _TEXT:
+            start = at + 5
+            at = start + _uint32(data, at + 1)[0]
+            row[name] = data[start:at].decode("utf-8", ERRORS)
+            continue
+        if kind == _NULL:
+            row[name] = None
+        elif kind != _UNCHANGED:
+            raise ValueError("a value is of no known kind")
+        at += 1
+    return row, at
+
+
+def _updated_row(data: bytes, at: int, names: tuple[str, ...], old: Values) -> tuple[Values, int]:
+    part, width = _tuple_head(data, at)
+    if part != _NEW:
+        raise ValueError("it has no new row")
+    new, at = _row(data, at + 3, width, names)
+    if len(new) < width:  # An unchanged value is never NULL, so only a real one is carried over.
+        known = {name: value for name, value in old.items() if value is not None} | new
+        new = {name: known[name] for name in names if name in known}
+    return new, at

@@ -1,0 +1,172 @@
+"""Publications. The functions that change one run inside the caller's transaction."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from psycopg import errors
+
+from ..._errors import InvalidConfigError
+from ...cdc import PublicationMissingError, ServerConfigError
+from .._sql import oneshot
+from .._sql.names import TableName, quote
+from .._wire.link import Link
+from . import identity
+from .options import OPERATIONS
+from .server import query
+
+_OPERATIONS = """
+SELECT pubinsert, pubupdate, pubdelete, pubtruncate FROM pg_publication WHERE pubname = {}
+"""
+
+_PUBLISHED = """
+SELECT n.nspname, c.relname, pg_table_is_visible(c.oid)
+FROM pg_publication_tables t
+JOIN pg_namespace n ON n.nspname = t.schemaname
+JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, t.tablename)
+WHERE t.pubname = $1
+"""
+
+_MEMBERS = """
+SELECT c.oid, n.nspname, c.relname
+FROM pg_publication p
+JOIN pg_publication_rel r ON r.prpubid = p.oid
+JOIN pg_class c ON c.oid = r.prrelid
+JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE p.pubname = $1
+"""
+
+# As in SQL, a name covers the table's heirs. Partitions come with their root by themselves.
+_FAMILY = """
+WITH RECURSIVE family(oid) AS (
+  SELECT to_regclass($1)::oid
+  UNION
+  SELECT c.oid FROM family JOIN pg_inherits i ON i.inhparent = family.oid
+  JOIN pg_class c ON c.oid = i.inhrelid AND NOT c.relispartition)
+SELECT c.oid, n.nspname, c.relname
+FROM family JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
+"""
+
+_PARTITIONS = """
+SELECT n.nspname, c.relname FROM pg_partition_tree($1::oid) tree
+JOIN pg_class c ON c.oid = tree.relid JOIN pg_namespace n ON n.oid = c.relnamespace
+"""
+
+Members = dict[int, TableName]
+
+
+@dataclass(frozen=True)
+class Published:
+    """The tables that a publication reports changes under."""
+
+    names: frozenset[TableName] = frozenset()
+    on_search_path: dict[str, TableName] = field(default_factory=dict)
+
+    def find(self, table: TableName) -> TableName | None:
+        if table.schema is None:
+            return self.on_search_path.get(table.name)
+        return table if table in self.names else None
+
+
+async def published(link: Link, name: str) -> Published:
+    rows = await oneshot.fetch(link, _PUBLISHED, name)
+    visible = {table: TableName(schema, table) for schema, table, on_path in rows if on_path}
+    return Published(frozenset(TableName(*row[:2]) for row in rows), visible)
+
+
+async def _operations(link: Link, name: str) -> tuple[str, ...] | None:
+    for flags in await query(link, _OPERATIONS, name):
+        return tuple(op for op, on in zip(OPERATIONS, flags, strict=True) if on)
+    return None
+
+
+async def require(link: Link, name: str) -> None:
+    if await _operations(link, name) is None:
+        others = [row[0] for row in await query(link, "SELECT pubname FROM pg_publication")]
+        raise PublicationMissingError(
+            f"this database has no publication {name!r} (it has {sorted(others) or 'none'}): "
+            "correct publication_name, or pass create_publication=True and tables"
+        )
+
+
+def missing_in_the_past(name: str) -> PublicationMissingError:
+    return PublicationMissingError(
+        f"the publication {name!r} did not exist when the slot's next change was made: it was "
+        "dropped, or is younger than the slot. Make sure that it exists, then drop the slot and "
+        "load again with snapshot=True"
+    )
+
+
+async def create(
+    link: Link, name: str, tables: Iterable[TableName], publish: tuple[str, ...] | None
+) -> None:
+    existing, wanted = await _operations(link, name), ", ".join(publish or OPERATIONS)
+    if existing is None:
+        options = f"publish = '{wanted}', publish_via_partition_root = true"
+        await query(link, f"CREATE PUBLICATION {quote(name)} WITH ({options})")
+    elif publish not in (None, existing):
+        raise ServerConfigError(
+            f"the publication {name!r} exists and publishes {existing}, not {publish}. Leave out "
+            f"publish, or run ALTER PUBLICATION {quote(name)} SET (publish = '{wanted}')"
+        )
+    await add(link, name, tables)
+
+
+async def drop(link: Link, name: str) -> None:
+    await query(link, f"DROP PUBLICATION IF EXISTS {quote(name)}")
+
+
+async def add(link: Link, name: str, tables: Iterable[TableName]) -> None:
+    await require(link, name)
+    members, covered = await _members(link, name), (await published(link, name)).names
+    wanted = await _resolve(link, tables)
+    new = {oid: t for oid, t in wanted.items() if oid not in members and t not in covered}
+    if new:
+        await _alter(link, name, "ADD", new.values())
+        await identity.check_writable(link, name, list(new))
+        await identity.check_old_rows(link, name)
+
+
+async def remove(link: Link, name: str, tables: Iterable[TableName]) -> None:
+    await require(link, name)
+    unwanted, members = await _resolve(link, tables), await _members(link, name)
+    await _alter(link, name, "DROP", [t for oid, t in members.items() if oid in unwanted])
+    _check_gone(name, (await published(link, name)).names.intersection(unwanted.values()))
+
+
+async def sync(link: Link, name: str, tables: Iterable[TableName]) -> None:
+    # By difference, since SET TABLE would wipe the row filters and column lists of what stays.
+    await require(link, name)
+    wanted, members = await _resolve(link, tables), await _members(link, name)
+    await _alter(link, name, "DROP", [t for oid, t in members.items() if oid not in wanted])
+    await add(link, name, wanted.values())
+    covered = set(wanted.values())
+    for oid in wanted:
+        covered.update(TableName(*row) for row in await oneshot.fetch(link, _PARTITIONS, oid))
+    _check_gone(name, (await published(link, name)).names - covered)
+
+
+def _check_gone(name: str, remaining: frozenset[TableName]) -> None:
+    if remaining:
+        raise InvalidConfigError(
+            f"cannot remove {min(map(str, remaining))} alone: the publication {name!r} covers it "
+            "through its partitioned table, its schema or FOR ALL TABLES"
+        )
+
+
+async def _alter(link: Link, name: str, verb: str, tables: Iterable[TableName]) -> None:
+    if listed := ", ".join(f"ONLY {table.quoted}" for table in tables):
+        await query(link, f"ALTER PUBLICATION {quote(name)} {verb} TABLE {listed}")
+
+
+async def _members(link: Link, name: str) -> Members:
+    return {oid: TableName(*rest) for oid, *rest in await oneshot.fetch(link, _MEMBERS, name)}
+
+
+async def _resolve(link: Link, tables: Iterable[TableName]) -> Members:
+    found: Members = {}
+    for table in tables:
+        if not (rows := await oneshot.fetch(link, _FAMILY, table.quoted)):
+            hint = await oneshot.suggest_table(link, table)
+            raise errors.UndefinedTable(f"there is no table {str(table)!r}. {hint}".strip())
+        found |= {oid: TableName(*rest) for oid, *rest in rows}
+    return found

@@ -1,0 +1,238 @@
+"""The PostgreSQL subscriber."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, TypeVar, TypeVarTuple
+
+import psycopg
+import trio
+
+from ... import cdc
+from ..._errors import CommitUnknownError, InvalidConfigError
+from ..._misuse import Opening
+from ..._nursery import Background, open_background
+from ...cdc._stream import FedStream
+from .._sql import oneshot
+from .._sql.names import Table, TableName, check_name
+from .._wire.connect import ConnectError, Connector
+from .._wire.link import Link
+from . import publications, slots
+from .options import Config, Request, read_options, read_request, slot_name, table_names
+from .reader import Reader
+from .server import CLEANUP_TIMEOUT, is_transient, ordinary_link, require_logical
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+# Makes "look, then alter" safe among subscribers in any number of processes.
+_TAKE_TURNS = "SELECT pg_advisory_xact_lock(hashtext('gpool publication'), hashtext($1))"
+
+
+def open_subscriber(conninfo: str, **options: Any) -> AbstractAsyncContextManager["Subscriber"]:
+    return _open(read_options(conninfo, options))
+
+
+@asynccontextmanager
+async def _open(config: Config) -> AsyncIterator["Subscriber"]:
+    async with open_background() as background:
+        subscriber = Subscriber(config, background)
+        try:
+            if config.create_publication:
+                await subscriber._create_publication(config.publication, config.tables)
+            else:
+                await subscriber._read_tables()
+            yield subscriber
+        finally:
+            await subscriber._close()
+
+
+class Subscriber(cdc.Subscriber):
+    """A slot and a publication on a PostgreSQL server. Made by `gpool.open_subscriber`.
+
+    Each management call makes a connection of its own, so all are safe beside a live stream
+    and from several tasks.
+    """
+
+    def __init__(self, config: Config, background: Background) -> None:
+        self._config = config
+        self._background = background
+        self._published = publications.Published()
+        self._publishing = trio.Lock()  # So that the last list read is the last list kept.
+        self._reader: Reader | None = None
+        self._calls: set[trio.CancelScope] = set()
+        self._closed = False
+
+    def __repr__(self) -> str:
+        config, state = self._config, ", closed" if self._closed else ""
+        return f"<Subscriber slot={config.slot!r} publication={config.publication!r}{state}>"
+
+    def subscribe(
+        self,
+        *,
+        after: cdc.Position | str | None = None,
+        snapshot: bool = False,
+        manual_ack: bool = False,
+        heartbeats: bool = False,
+    ) -> AbstractAsyncContextManager[cdc.EventStream, None]:
+        """Stream changes for the length of an `async with` block.
+
+        Args:
+            after: Resume just after this stored position, instead of at the slot's.
+            snapshot: If the slot does not exist, load the existing rows first, then create it.
+            manual_ack: Count an event as done only on `stream.ack(event)`.
+            heartbeats: Deliver idle progress as events, so that a gap can be proven.
+
+        Leaving the block confirms what is done and frees the slot, even when cancelled.
+        """
+        self._check_open()
+        request = read_request(
+            self._config, after, snapshot=snapshot, manual_ack=manual_ack, heartbeats=heartbeats
+        )
+        opening: Any = Opening(self._stream(request), "subscriber.subscribe() as stream")
+        return opening  # type: ignore[no-any-return]
+
+    @asynccontextmanager
+    async def _stream(self, request: Request) -> AsyncIterator[cdc.EventStream]:
+        self._check_open()
+        if self._reader is not None and not self._reader.finished.is_set():
+            raise cdc.AlreadySubscribedError(
+                "this subscriber has a stream open, and a slot serves one consumer. To share "
+                "its events among tasks, use subscribe(manual_ack=True)"
+            )
+        self._reader = reader = Reader(self._config, request, self._published_name)
+        self._background.start_soon(reader.run, name=f"gpool reader of {self._config.slot}")
+        try:
+            try:
+                await reader.wait_until_started()
+            except ConnectError:
+                # Under wal_level=minimal, a replication link is refused before it can ask.
+                await self._call(self._config.source, require_logical)
+                raise
+            yield FedStream(reader.feed, reader, manual_ack=request.manual_ack)
+        finally:
+            await reader.close()
+
+    async def aclose(self) -> None:
+        await self._close()
+        await trio.lowlevel.checkpoint()
+
+    async def _close(self) -> None:
+        self._closed = True
+        for scope in self._calls:
+            scope.cancel()
+        if self._reader is not None:
+            await self._reader.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise cdc.SubscriberClosedError("the subscriber is closed")
+
+    async def _call(
+        self, connector: Connector, job: Callable[[Link, *Args], Awaitable[T]], *args: *Args
+    ) -> T:
+        self._check_open()
+        with trio.CancelScope() as scope:
+            self._calls.add(scope)
+            try:
+                async with ordinary_link(connector) as link:
+                    return await job(link, *args)
+            finally:
+                self._calls.remove(scope)
+        raise cdc.SubscriberClosedError("the subscriber was closed during this call")
+
+    @property
+    def tables(self) -> list[str]:
+        return sorted(map(str, self._published.names))
+
+    def is_tracking(self, table: Table) -> bool:
+        return self._published.find(TableName.parse(table)) is not None
+
+    def _published_name(self, table: Table) -> TableName:
+        if found := self._published.find(*table_names([table])):
+            return found
+        raise InvalidConfigError(
+            f"{table!r} is not among the published tables, {self.tables}: call add_tables() "
+            "first, or verify_table() if it was published from elsewhere"
+        )
+
+    async def verify_table(self, table: Table) -> bool:
+        name = TableName.parse(table)
+        await self._read_tables()
+        return self._published.find(name) is not None
+
+    async def _read_tables(self) -> None:
+        config = self._config
+        async with self._publishing:
+            self._published = await self._call(
+                config.control, publications.published, config.publication
+            )
+
+    async def add_tables(self, *tables: Table) -> None:
+        await self._alter(publications.add, self._config.publication, table_names(tables))
+
+    async def remove_tables(self, *tables: Table) -> None:
+        await self._alter(publications.remove, self._config.publication, table_names(tables))
+
+    async def sync_tables(self, *tables: Table) -> None:
+        await self._alter(publications.sync, self._config.publication, table_names(tables))
+
+    async def create_publication(self, name: str, *tables: Table) -> None:
+        if not tables:
+            raise cdc.NoTablesError("create_publication needs at least one table after the name")
+        await self._create_publication(check_name(name, "publication name"), table_names(tables))
+
+    async def _create_publication(self, name: str, tables: tuple[TableName, ...]) -> None:
+        await self._alter(publications.create, name, tables, self._config.publish)
+
+    async def drop_publication(self, name: str) -> None:
+        await self._alter(publications.drop, check_name(name, "publication name"))
+
+    async def _alter(
+        self, change: Callable[[Link, str, *Args], Awaitable[None]], name: str, *args: *Args
+    ) -> None:
+        async def in_transaction(link: Link) -> None:
+            await link.execute(b"BEGIN ISOLATION LEVEL READ COMMITTED")
+            await oneshot.fetch(link, _TAKE_TURNS, name)
+            await change(link, name, *args)
+            published = await publications.published(link, self._config.publication)
+            await _commit(link)
+            self._published = published
+
+        async with self._publishing:
+            await self._call(self._config.control, in_transaction)
+
+    async def create_slot(self, name: str) -> None:
+        async def create(link: Link, name: str) -> None:
+            if (slot := await slots.find(link, name)) is not None:
+                slot.check_usable()
+                return
+            if name == self._config.slot:  # A slot older than its publication cannot be read.
+                await publications.require(link, self._config.publication)
+            await slots.create(link, name, failover=self._config.failover)
+
+        await self._call(self._config.source, create, slot_name(name))
+
+    async def drop_slot(self, name: str) -> None:
+        await self._call(self._config.source, slots.drop, slot_name(name))
+
+    async def slot_status(self) -> cdc.SlotStatus:
+        if (slot := await self._call(self._config.source, slots.find, self._config.slot)) is None:
+            raise slots.lost(self._config.slot)
+        slot.check_ours()
+        return slot.status
+
+
+async def _commit(link: Link) -> None:
+    """Commit, and see it through a cancellation, so that `tables` cannot miss the outcome."""
+    cause = None
+    with trio.move_on_after(CLEANUP_TIMEOUT, shield=True):
+        try:
+            await link.execute(b"COMMIT")
+            return
+        except psycopg.Error as error:
+            if not is_transient(error):
+                raise
+            cause = error
+    raise CommitUnknownError(
+        "the server did not confirm the change to the publication; it is safe to call again"
+    ) from cause

@@ -1,0 +1,66 @@
+"""Column values: from the server's bytes to text, and with `typed=True` on to objects."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import Buffer
+from psycopg.adapt import Transformer
+
+from ...cdc._event import Values
+
+# Only a SQL_ASCII database can hold bytes that are not UTF-8. This keeps them.
+ERRORS = "surrogateescape"
+
+Convert = Callable[[Values], None]
+
+_FIRST_CUSTOM_OID = 10_000
+_TEXT_OIDS = {18, 19, 25, 1042, 1043}
+_ESCAPE = re.compile(r"\\(.)")
+_ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+
+
+def converter(columns: Iterable[tuple[str, int]]) -> Convert:
+    """Return a function that loads a row's text in place, given each column's base type."""
+    # With no connection psycopg assumes UTF-8, UTC and ISO dates, which is what links pin.
+    transformer = Transformer()
+    loaders = [
+        (name, transformer.get_loader(oid, pq.Format.TEXT).load)
+        for name, oid in columns
+        if oid < _FIRST_CUSTOM_OID and oid not in _TEXT_OIDS
+    ]
+    return partial(_convert, loaders)
+
+
+def _convert(loaders: list[tuple[str, Callable[[Buffer], Any]]], row: Values) -> None:
+    for name, load in loaders:
+        if (text := row.get(name)) is not None:
+            try:  # noqa: SIM105 - `suppress` would double the cost of a value.
+                row[name] = load(text.encode())
+            except (psycopg.DataError, ArithmeticError, ValueError, RecursionError):
+                pass  # Python cannot hold it, as with `infinity`, so it stays text.
+
+
+def builtin_oid(name: str) -> int | None:
+    """Return the OID of the `pg_catalog` type with this internal name, if psycopg knows it."""
+    with suppress(KeyError):
+        info = psycopg.postgres.types[name.removeprefix("_")]
+        return info.array_oid if name.startswith("_") else info.oid
+    return None
+
+
+def split_copy_line(line: Buffer) -> list[str] | list[str | None]:
+    """Return the fields of one row of `COPY ... TO` in text format."""
+    text = str(line[:-1], "utf-8", ERRORS)
+    fields = text.split("\t")
+    if "\\" not in text:
+        return fields
+    return [None if field == r"\N" else _ESCAPE.sub(_unescape, field) for field in fields]
+
+
+def _unescape(found: re.Match[str]) -> str:
+    return _ESCAPES.get(found[1], found[1])
