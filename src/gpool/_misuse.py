@@ -49,5 +49,5 @@ class Opening(AsyncWithOnly, Generic[T]):
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> bool | None:
-        return await self._manager.__aexit__(kind, error, traceback)
+    ) -> None:
+        await self._manager.__aexit__(kind, error, traceback)  # noqa: ASYNC102

@@ -41,7 +41,7 @@ class Background:
                 finally:
                     self._scopes.remove(scope)
 
-        self._context.run(self._nursery.start_soon, run, name=name or fn)
+        self._context.run(lambda: self._nursery.start_soon(run, name=name or fn))
         self._scopes.add(scope)
         return scope
 
@@ -61,7 +61,7 @@ async def open_background() -> AsyncIterator[Background]:
             background = Background(nursery)
             try:
                 yield background
-            except BaseException as error:
+            except BaseException as error:  # noqa: ASYNC103 - raised below
                 errors.append(error)
             background.stop()
             # Keeps an outer cancellation from being added to the body's own outcome.

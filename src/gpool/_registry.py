@@ -55,7 +55,7 @@ def _open(kind: str, vendor: str, conninfo: str, options: dict[str, Any]) -> Ope
 
 
 @overload
-def open_pool(  # type: ignore[overload-overlap]
+def open_pool(
     conninfo: str = "", *, vendor: Literal["postgres"] = ..., **options: Unpack[PoolOptions]
 ) -> AbstractAsyncContextManager[postgres.Pool, None]: ...
 @overload

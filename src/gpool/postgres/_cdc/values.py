@@ -36,7 +36,7 @@ def converter(columns: Iterable[tuple[str, int]]) -> Convert:
     return partial(_convert, loaders)
 
 
-def _convert(loaders: list[tuple[str, Callable[[Buffer], Any]]], row: Values) -> None:
+def _convert(loaders: Iterable[tuple[str, Callable[[Buffer], Any]]], row: Values) -> None:
     for name, load in loaders:
         if (text := row.get(name)) is not None:
             try:  # noqa: SIM105 - `suppress` would double the cost of a value.

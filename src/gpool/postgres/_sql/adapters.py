@@ -74,7 +74,7 @@ class Converter:
         self._transformer = Transformer(self)
         self._built_for: object = None
 
-    def transformer(self) -> Transformer:
+    def transformer(self) -> abc.Transformer:
         """Return a transformer whose cached adapters suit the session as it is now."""
         setting = self._setting
         now = (

@@ -100,10 +100,11 @@ async def _open(params: Params, set_up: Callable[[Link], Awaitable[T]]) -> T:
         if not await handshake(pgconn, pgconn.connect_poll):
             raise _Refused(" ".join(pgconn.get_error_message().split()))
         link = Link(pgconn)
-    except BaseException as error:
+    except OSError as error:  # Out of descriptors, most likely.
         pgconn.finish()
-        if isinstance(error, OSError):  # Out of descriptors, most likely.
-            raise _Refused(str(error)) from error
+        raise _Refused(str(error)) from error
+    except BaseException:
+        pgconn.finish()
         raise
     try:
         return await set_up(link)

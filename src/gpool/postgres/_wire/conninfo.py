@@ -55,7 +55,8 @@ def _without_secrets(message: str) -> str:
             return f"libpq has no parameter {found[2]!r}; did you mean {close[0]!r}?"
         if found[1].startswith("URI"):
             return f"libpq has no parameter {found[2]!r}; remove it from the URL"
-    message = re.sub(r'(?s)"(?!=").*"', "...", message.replace('"="', "'='")).strip()
+    message = re.sub(r'"([]=])"', r"'\1'", message)  # libpq's own quoted marks are no secret.
+    message = re.sub(r'(?s)".*"', "...", message).strip()
     return (
         f"{message}. Write postgresql://user:password@host:5432/database or "
         f"host=... user=... dbname=...; {_ESCAPE_HINT}"
@@ -68,8 +69,8 @@ def expand(params: Params) -> Params:
     probe = pq.PGconn.connect_start(make_conninfo("", **params | {"gssencmode": "?"}).encode())
     merged = {o.keyword.decode(): o.val.decode() for o in probe.info if o.val}
     probe.finish()
-    wanted = ("host", "hostaddr", "port", "user", "dbname", "options", "connect_timeout")
-    wanted += ("target_session_attrs", "load_balance_hosts", *_KEEPALIVES)
+    wanted = ["host", "hostaddr", "port", "user", "dbname", "options", "connect_timeout"]
+    wanted += ["target_session_attrs", "load_balance_hosts", *_KEEPALIVES]
     return _KEEPALIVES | params | {key: merged[key] for key in wanted if key in merged}
 
 

@@ -36,6 +36,8 @@ COPY_IN = int(pq.ExecStatus.COPY_IN)
 COPY_OUT = int(pq.ExecStatus.COPY_OUT)
 COPYING = frozenset({COPY_IN, COPY_OUT, int(pq.ExecStatus.COPY_BOTH)})
 
+_CRASH = ("57P01", "57P02")
+
 # An idle backend exits within milliseconds; a longer silence is a dead link.
 _GOODBYE_TIMEOUT = 1.0
 
@@ -69,6 +71,7 @@ class Link:
         self._results: list[PGresult] = []
         self._sync_sent = False
         self._terminated = False
+        self._heard = False
 
     @property
     def broken(self) -> bool:
@@ -83,19 +86,24 @@ class Link:
         )
 
     def _notice(self, result: PGresult) -> None:
-        # An error that comes while idle is the server's farewell; libpq passes it as a notice.
-        if result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) in (b"FATAL", b"PANIC"):
+        # The server's farewell to an idle session: an error or, in a crash, only a warning.
+        notice = psycopg.errors.Diagnostic(result)
+        if notice.severity_nonlocalized in ("FATAL", "PANIC") or notice.sqlstate in _CRASH:
             self._terminated = True
+        self._heard = True
         if self.on_notice is not None:
             self.on_notice(result)
 
     def poll_idle(self) -> bool:
         """Take what came while idle, without waiting, and say if the link still stands."""
-        try:
-            self.pgconn.consume_input()
-        except psycopg.OperationalError:
-            return False
-        self.pgconn.is_busy()  # Parses what was read.
+        self._heard = True
+        while self._heard:  # The end of the stream may be right behind a notice.
+            self._heard = False
+            try:
+                self.pgconn.consume_input()
+            except psycopg.OperationalError:
+                return False
+            self.pgconn.is_busy()  # Parses what was read.
         return not self._terminated
 
     async def read(self) -> None:
@@ -105,7 +113,7 @@ class Link:
         try:
             await wait_readable(self._fd)
         except trio.ClosedResourceError:
-            pass  # Closed by another task, as the next line will say.
+            raise psycopg.OperationalError("the connection is closed") from None
         self.pgconn.consume_input()
 
     async def flush(self, on_input: Callable[[], object] | None = None) -> None:
@@ -201,7 +209,7 @@ class Link:
             return
         await cancel_until(self.pgconn.cancel_conn(), self.drain)
 
-    async def aclose(self, timeout: float = math.inf) -> None:
+    async def aclose(self, timeout: float = math.inf) -> None:  # noqa: ASYNC109
         """Stop any statement, close, and wait until the backend is gone. Always closes."""
         sock = None
         try:

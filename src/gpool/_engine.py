@@ -1,0 +1,159 @@
+"""Several pools and subscribers under one block."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Final, Literal, Unpack, overload
+
+import trio
+
+from . import _registry
+from ._members import Members
+from ._misuse import Opening
+from ._nursery import Background, open_background
+
+if TYPE_CHECKING:
+    from . import cdc, postgres
+    from ._interfaces import Pool
+    from .postgres._cdc import SubscriberOptions
+    from .postgres._pool import UnnamedPoolOptions
+
+DEFAULT: Final = "default"
+"""The name of the pool and the subscriber given to `open_engine`."""
+
+
+class Engine:
+    """Pools and subscribers by name, from `open_engine`. They share nothing but a lifetime.
+
+    Registering a name again replaces its member without closing it. One that the engine
+    opened still closes with the engine.
+    """
+
+    def __init__(self, background: Background) -> None:
+        self._pools: Members[Pool] = Members("pool", background)
+        self._subscribers: Members[cdc.Subscriber] = Members("subscriber", background)
+        self._closed = trio.Event()
+        self._failure: ExceptionGroup[Exception] | None = None
+
+    @overload
+    async def open_pool(
+        self,
+        name: str,
+        conninfo: str = "",
+        *,
+        vendor: Literal["postgres"] = ...,
+        **options: Unpack[UnnamedPoolOptions],
+    ) -> postgres.Pool: ...
+    @overload
+    async def open_pool(
+        self, name: str, conninfo: str = "", *, vendor: str, **options: object
+    ) -> Pool: ...
+    async def open_pool(self, name: str, conninfo: str = "", **options: Any) -> Any:
+        """Open a pool as `gpool.open_pool` would, register it, and return it."""
+        if options.get("vendor", "postgres") == "postgres":
+            options["name"] = name  # Other vendors may have no such option.
+        return await self._pools.open(name, _registry.open_pool(conninfo, **options))
+
+    def add_pool(self, name: str, pool: Pool) -> None:
+        """Adopt an open pool, to be closed with the engine."""
+        self._pools.add(name, pool)
+
+    def pool(self, name: str = DEFAULT) -> Pool:
+        """Return a pool, or raise `NotRegisteredError`."""
+        return self._pools.get(name)
+
+    def pools(self) -> list[str]:
+        """Return the pools' names."""
+        return list(self._pools.by_name)
+
+    async def remove_pool(self, name: str) -> None:
+        """Unregister a pool and close it."""
+        await self._pools.remove(name)
+
+    @overload
+    async def open_subscriber(
+        self,
+        name: str,
+        conninfo: str = "",
+        *,
+        vendor: Literal["postgres"] = ...,
+        **options: Unpack[SubscriberOptions],
+    ) -> postgres.Subscriber: ...
+    @overload
+    async def open_subscriber(
+        self, name: str, conninfo: str = "", *, vendor: str, **options: object
+    ) -> cdc.Subscriber: ...
+    async def open_subscriber(self, name: str, conninfo: str = "", **options: Any) -> Any:
+        """Open a subscriber as `gpool.open_subscriber` would, register it, and return it."""
+        return await self._subscribers.open(name, _registry.open_subscriber(conninfo, **options))
+
+    def add_subscriber(self, name: str, subscriber: cdc.Subscriber) -> None:
+        """Adopt an open subscriber, to be closed with the engine."""
+        self._subscribers.add(name, subscriber)
+
+    def subscriber(self, name: str = DEFAULT) -> cdc.Subscriber:
+        """Return a subscriber, or raise `NotRegisteredError`."""
+        return self._subscribers.get(name)
+
+    def subscribers(self) -> list[str]:
+        """Return the subscribers' names."""
+        return list(self._subscribers.by_name)
+
+    async def remove_subscriber(self, name: str) -> None:
+        """Unregister a subscriber and close it."""
+        await self._subscribers.remove(name)
+
+    async def aclose(self) -> None:
+        """Close the subscribers, then the pools, and raise any failures as an `ExceptionGroup`.
+
+        Calling it again repeats that result. If cancelled, it still closes every member.
+        """
+        await self._close()
+        if self._failure is not None:
+            raise self._failure
+        await trio.lowlevel.checkpoint()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _close(self) -> None:
+        if self._pools.closed:
+            with trio.CancelScope(shield=True):  # Bounded, as each member's close is.
+                await self._closed.wait()
+            return
+        self._pools.closed = self._subscribers.closed = True
+        try:
+            failures = await self._subscribers.close_all() + await self._pools.close_all()
+            if failures:
+                self._failure = ExceptionGroup("some of the engine's members failed", failures)
+        finally:
+            self._closed.set()
+
+
+def open_engine(
+    pool: Pool | None = None, subscriber: cdc.Subscriber | None = None
+) -> AbstractAsyncContextManager[Engine, None]:
+    """Open an engine, for the length of an `async with` block. It adopts these as `DEFAULT`."""
+    return Opening(_open_engine(pool, subscriber), "gpool.open_engine() as engine")
+
+
+@asynccontextmanager
+async def _open_engine(
+    pool: Pool | None, subscriber: cdc.Subscriber | None
+) -> AsyncIterator[Engine]:
+    async with open_background() as background:
+        engine = Engine(background)
+        if pool is not None:
+            engine.add_pool(DEFAULT, pool)
+        if subscriber is not None:
+            engine.add_subscriber(DEFAULT, subscriber)
+        try:
+            await trio.lowlevel.checkpoint()
+            yield engine
+        except BaseException as error:
+            await engine._close()  # noqa: ASYNC102 - raises no Cancelled
+            if engine._failure is not None and engine._failure is not error:
+                if isinstance(error, trio.Cancelled):  # Which would swallow a note.
+                    raise engine._failure from None  # noqa: ASYNC104
+                error.add_note(f"Closing the engine failed too: {engine._failure.exceptions!r}")
+            raise
+        await engine.aclose()

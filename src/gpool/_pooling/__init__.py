@@ -1,0 +1,1 @@
+"""The vendor-neutral pool. It knows a `Driver`, and no SQL."""

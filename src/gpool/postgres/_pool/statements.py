@@ -1,0 +1,87 @@
+"""Running one statement."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGresult
+
+from ..._rows import Result
+from .._wire.link import COPYING, server_error
+from . import binding, loading
+from .cache import Statement
+from .session import Session
+
+_SUCCEEDED = frozenset(
+    map(int, (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK, ExecStatus.EMPTY_QUERY))
+)
+_POOLER_HINT = (
+    "Behind PgBouncer or another pooler in transaction mode, open the pool with "
+    "statement_cache_capacity=0."
+)
+
+
+async def run_script(session: Session, sql: str) -> Result:
+    result = await session.run_script(session.encode(sql))
+    if result.status in COPYING:
+        raise failure(session, None, result)
+    return loading.summary(session.converter.transformer(), result, None)
+
+
+async def run(
+    session: Session, sql: str, args: Sequence[Any], prepare: bool, load: loading.Load, into: Any
+) -> Any:
+    transformer = session.converter.transformer()
+    values, types, formats, deferred = binding.dump(transformer, args)
+    may_retry = True
+    while True:
+        statement = session.statements.get((sql, types), prepare)
+        if deferred:
+            await binding.understand(session, statement, deferred)
+            binding.fill_in(session, statement, args, values, deferred)
+        if statement.planned_for is not transformer and statement.name:
+            await binding.understand(session, statement, ())
+            statement.binary = loading.suits_binary(transformer.adapters, statement.column_types)
+            statement.planned_for = transformer
+        if statement.listens:
+            session.listened = True
+        binding.send(session, statement, values, formats)
+        result = (await session.link.collect())[-1]
+        if result.status in _SUCCEEDED:
+            return load(transformer, result, statement.column_names, into)
+        error = failure(session, statement, result)
+        if not (may_retry and _is_stale(statement, error)) or session.in_transaction:
+            raise error
+        may_retry = False
+
+
+def failure(session: Session, statement: Statement | None, result: PGresult) -> psycopg.Error:
+    """Return the exception for a result, and forget whatever may have caused it."""
+    if result.status in COPYING:
+        return psycopg.ProgrammingError("for COPY, use copy_from, copy_in or copy_out")
+    error = server_error(result)
+    if statement is None:
+        return error
+    if _is_stale(statement, error):
+        session.statements.clear_everywhere()
+        if error.sqlstate == "26000":
+            error.args = (f"{error}\n{_POOLER_HINT}",)
+    elif (error.sqlstate or "").startswith(("22", "42")):
+        session.statements.forget(statement)  # Its inferred types may be those of an old schema.
+    return error
+
+
+def _is_stale(statement: Statement, error: psycopg.Error) -> bool:
+    """Whether the server refused our prepared statement, and so ran none of it."""
+    if not statement.name:
+        return False
+    if error.sqlstate == "26000":
+        return statement.name.decode() in (error.diag.message_primary or "")
+    return (
+        error.sqlstate == "0A000"
+        and error.diag.source_function == "RevalidateCachedQuery"
+        # With a context it came from inside a function, so something has run. An EXECUTE
+        # of the user's own statement fails again, harmlessly.
+        and error.diag.context is None
+    )
