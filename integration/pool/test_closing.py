@@ -1,0 +1,115 @@
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import trio
+
+import gpool
+
+from ..support.waiting import until
+from .helpers import backends, count, sleeping
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_closing_with_a_statement_a_forgotten_lease_and_waiters(dsn, admin, cancelled):
+    order = []
+
+    async def expect_closed(name, sql):
+        with pytest.raises(gpool.PoolClosedError):
+            await pool.execute(sql)
+        order.append(name)
+
+    async with trio.open_nursery() as nursery:
+        with trio.CancelScope() as scope:
+            grace = 600 if cancelled else 0.2
+            async with gpool.open_pool(dsn, max_conns=2, close_timeout=grace) as pool:
+                forgotten = await pool.acquire().__aenter__()
+                nursery.start_soon(expect_closed, "statement", "SELECT pg_sleep(600)")
+                await until(lambda: sleeping(admin))
+                nursery.start_soon(expect_closed, "waiter", "SELECT 1")
+                await until(lambda: pool.statistics().waiting_acquires)
+                if cancelled:
+                    scope.cancel()
+        assert backends(admin) == set()
+    assert order == ["waiter", "statement"] and scope.cancelled_caught == cancelled
+    for call in (forgotten.execute, pool.execute):
+        with pytest.raises(gpool.PoolClosedError):
+            await call("SELECT 1")
+    forgotten.release()
+    await pool.aclose()
+
+
+async def test_a_lease_may_finish_its_work_during_the_grace(dsn, admin, items):
+    async def writer(task_status):
+        async with pool.transaction() as tx:
+            task_status.started()
+            await until(lambda: "closed" in repr(pool))
+            await tx.execute("INSERT INTO items VALUES (1)")
+
+    async with trio.open_nursery() as nursery, gpool.open_pool(dsn, close_timeout=600) as pool:
+        await nursery.start(writer)
+    assert count(admin, "items") == 1
+
+
+async def test_closing_over_silent_links_is_bounded(proxy):
+    options = {"min_conns": 2, "cleanup_timeout": 0.2, "close_timeout": 0}
+    async with gpool.open_pool(proxy.dsn, **options) as pool:
+        proxy.freeze(new_links=True)
+        with trio.move_on_after(0.01):
+            await pool.execute("SELECT 1")
+    assert pool.statistics().total_connections == 0
+
+
+async def test_an_error_is_not_replaced_by_a_cancellation_during_the_close(dsn):
+    with pytest.raises(KeyError), trio.CancelScope() as scope:
+        async with gpool.open_pool(dsn) as pool, pool.transaction():
+            scope.cancel()
+            raise KeyError
+
+
+def program(dsn, source):
+    source = "import gpool, os, sys, trio\n" + textwrap.dedent(source) + "\ntrio.run(main)"
+    command = [sys.executable, "-c", source, dsn]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+async def test_ctrl_c_leaves_nothing_running_on_the_server(dsn, admin):
+    source = """
+        async def main():
+            async with gpool.open_pool(sys.argv[1], max_conns=3, close_timeout=600) as pool:
+                await pool.acquire().__aenter__()
+                async with trio.open_nursery() as nursery:
+                    for _ in range(5):
+                        nursery.start_soon(pool.execute, "SELECT pg_sleep(600)")
+        # A shell starts background jobs with Ctrl-C ignored.
+        import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+    """
+    with program(dsn, source) as process:
+        await until(lambda: len(sleeping(admin)) == 2)
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in process.communicate(timeout=30)[0]
+    assert backends(admin) == set()
+
+
+def test_a_forked_child_is_refused_and_the_parent_unharmed(dsn):
+    source = """
+        async def main():
+            async with gpool.open_pool(sys.argv[1], min_conns=2) as pool, pool.acquire() as conn:
+                if (child := os.fork()) == 0:
+                    for call in (pool.fetch(""), conn.fetch(""), pool.aclose(),
+                                 pool.acquire().__aenter__(), pool.transaction().__aenter__()):
+                        try:
+                            await call
+                        except gpool.Error as error:
+                            print(error, flush=True)
+                    os._exit(0)
+                os.waitpid(child, 0)
+                print(await conn.fetchval("SELECT 1"), await pool.fetchval("SELECT 2"),
+                      pool.statistics().opened_connections)
+    """
+    with program(dsn, source) as process:
+        lines = process.communicate(timeout=30)[0].splitlines()
+    assert sum("open a pool in each process" in line for line in lines) == 5
+    assert lines[-1] == "1 2 2"

@@ -1,0 +1,105 @@
+"""Options and connection strings are checked when `open_pool` is called, before any I/O."""
+
+import traceback
+
+import pytest
+
+import gpool
+from gpool.postgres._pool.options import PostgresConfig
+from gpool.postgres._wire import conninfo
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_con": 3}, "'max_con'; did you mean 'max_conns'"),
+        ({"max_size": 3}, "did you mean 'max_conns'"),
+        ({"host": "db"}, "belongs in the connection string"),
+        ({"max_conns": 0}, "max_conns must be an int of 1 or more"),
+        ({"max_conns": "10"}, "max_conns must be an int"),
+        ({"max_conns": True}, "max_conns must be an int"),
+        ({"min_conns": 5, "max_conns": 2}, "must not exceed"),
+        ({"connect_timeout": 0}, "connect_timeout must be"),
+        ({"cleanup_timeout": float("nan")}, "cleanup_timeout must be"),
+        ({"acquire_timeout": "5s"}, "acquire_timeout must be a number of seconds"),
+        ({"statement_cache_capacity": -1}, "statement_cache_capacity"),
+        ({"reset_query": "RESET\0"}, "reset_query"),
+        ({"lazy": "no"}, "lazy must be True or False"),
+        ({"settings": "jit=off"}, "settings must be a dict"),
+        ({"settings": {"jit -c x": "off"}}, "not a setting's name"),
+        ({"settings": {"jit": None}}, r"settings\['jit'\]"),
+        ({"settings": {"client_encoding": "LATIN1"}}, "UTF8"),
+        ({"after_connect": "SET x = 1"}, "after_connect must be an async function"),
+        ({"instruments": gpool.Instrument()}, "list of gpool.Instrument instances"),
+        ({"instruments": [gpool.Instrument]}, "list of gpool.Instrument instances"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(gpool.InvalidConfigError, match=message) as caught:
+        gpool.open_pool("", **options)
+    assert isinstance(caught.value, ValueError)
+
+
+def test_defaults_that_depend_on_other_options():
+    assert 4 <= PostgresConfig("", {}).max_conns <= 20
+    assert PostgresConfig("", {"min_conns": 30}).max_conns == 30
+    assert PostgresConfig("", {}).statement_cache_capacity == 64
+    assert PostgresConfig("", {"reset_query": "DISCARD ALL"}).statement_cache_capacity == 0
+
+
+URL = "postgresql://app:p%40ss@db:5433/shop?sslmode=require"
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        f"  {URL}\r\n",
+        f"\ufeff{URL}",
+        f'"{URL}"',
+        f"DATABASE_URL={URL}",
+        f"export DATABASE_URL='{URL}'",
+        f'DB_URL = "{URL}"',
+        f"psql '{URL}'",
+        URL.replace("postgresql", "postgres"),
+        URL.replace("postgresql", "postgresql+asyncpg"),
+        "jdbc:postgresql://db:5433/shop?user=app&password=p%40ss&ssl=true",
+        "host=db port=5433\nuser=app password='p@ss' dbname=shop sslmode=require",
+        '"host=db port=5433 user=app password=p@ss dbname=shop sslmode=require"',
+    ],
+)
+def test_a_connection_string_as_it_is_pasted(pasted):
+    expected = {"user": "app", "password": "p@ss", "host": "db", "port": "5433", "dbname": "shop"}
+    assert conninfo.parse(pasted) == expected | {"sslmode": "require"}
+
+
+@pytest.mark.parametrize(
+    ("malformed", "message"),
+    [
+        ("postgresql://app:hun@ter2@db/shop", "percent-encode"),
+        ("postgresql://app:hun/ter2@db/shop", "percent-encode"),
+        ("postgresql://app:hun%ter2@db/shop", "percent-encode"),
+        ("postgresql://app:hun ter2@db/shop", "percent-encode"),
+        ("postgresql://app:hunter2@[::1/shop", "IPv6"),
+        ("postgresql://app:hunter2", "port is not a number"),
+        ("postgresql://app:hunter2@db/shop?schema=public", "no parameter 'schema'; remove it"),
+        ("postgresql://app:hunter2@db/shop?sslmod=require", "did you mean 'sslmode'"),
+        ("mysql://app:hunter2@db/shop", "Write postgresql://"),
+        ("mysql://app:hunter2@db/shop?a=b", "Write postgresql://"),
+        ("host=db password=hun ter2", "missing '='"),
+        ("host=db password=hun ter2=x", "malformed"),
+        ("host=db password='hunter2", "unterminated"),
+        ("password=hunter2\0", "NUL"),
+        (None, "must be a str"),
+    ],
+)
+def test_a_malformed_connection_string_is_explained_without_its_password(malformed, message):
+    with pytest.raises(gpool.InvalidConfigError, match=message) as caught:
+        gpool.open_pool(malformed)
+    assert "ter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_hosts_must_match_their_ports():
+    hosts = conninfo.each_host({"host": "a, b", "port": "1"})
+    assert [(each["host"], each["port"]) for each in hosts] == [("a", "1"), ("b", "1")]
+    with pytest.raises(gpool.InvalidConfigError, match="as many hosts as ports"):
+        list(conninfo.each_host({"host": "a,b", "port": "1,2,3"}))

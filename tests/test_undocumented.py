@@ -1,0 +1,40 @@
+"""If one of these fails, psycopg has moved something: see postgres/_wire/undocumented.py."""
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import PyFormat, Transformer
+
+from gpool.postgres._pool import loading
+from gpool.postgres._sql.adapters import Converter, new_template
+from gpool.postgres._wire import undocumented
+
+
+def unconnected():
+    return pq.PGconn.connect_start(b"sslmode=invalid")
+
+
+def test_format_row_text_appends_an_escaped_line():
+    out = bytearray(b"before\n")
+    undocumented.format_row_text([1, "a\tb", None], Transformer(), out)
+    assert out == b"before\n1\ta\\tb\t\\N\n"
+
+
+def test_error_from_result_makes_an_exception():
+    result = unconnected().make_empty_result(pq.ExecStatus.FATAL_ERROR)
+    assert isinstance(undocumented.error_from_result(result), psycopg.Error)
+
+
+def test_every_stock_adapter_accepts_the_stand_in_connection():
+    context = Converter(unconnected(), new_template())
+    loaders = [
+        context.transformer().get_loader(oid, format)
+        for info in psycopg.adapters.types
+        for oid in (info.oid, info.array_oid)
+        for format in pq.Format
+    ]
+    assert len(loaders) > 200
+    assert context.transformer().dump_sequence(["a", {}], [PyFormat.AUTO] * 2) == [b"a", b"{}"]
+
+
+def test_the_stock_loaders_still_have_the_names_that_allow_binary_results():
+    assert loading.suits_binary(new_template(), tuple(loading._SAME_IN_BINARY))
