@@ -1,8 +1,12 @@
 """A database with one published table, and ways to read its stream."""
 
+import random
+import threading
 import uuid
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
 
+import psycopg
 import trio
 
 import gpool
@@ -145,3 +149,34 @@ class Replica:
     def check(self, source, table="items"):
         rows = source.sql(f"SELECT id::text, name FROM {table}")
         assert self.tables[table] == {id: {"id": id, "name": name} for id, name in rows}
+
+
+@contextmanager
+def writing(source, tables=("items",)):
+    """Change rows from two threads. Yields a function that stops them, then inserts id -1."""
+    stopping = threading.Event()
+
+    def write(parity):
+        rng = random.Random(parity)
+        with psycopg.connect(source.dsn) as conn:
+            while not stopping.wait(0.002):
+                for table in tables:
+                    a, b, c = (rng.randrange(parity, 1500, 2) for _ in range(3))
+                    conn.execute(f"INSERT INTO {table} VALUES (%s) ON CONFLICT DO NOTHING", [a])
+                    conn.execute(f"UPDATE {table} SET name = %s WHERE id = %s", [str(a), b])
+                    conn.execute(f"DELETE FROM {table} WHERE id = %s", [c])
+                conn.commit()
+
+    def stop():
+        if not stopping.is_set():
+            stopping.set()
+            for writer in writers:
+                writer.result()
+            source.insert(-1)
+
+    with ThreadPoolExecutor() as threads:
+        writers = [threads.submit(write, parity) for parity in (0, 1)]
+        try:
+            yield stop
+        finally:
+            stopping.set()
