@@ -1,0 +1,59 @@
+# Every target sets up what it needs. docs/contributing.md describes them.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+WITH_SERVER = scripts/with-postgres $(BIN)/python
+
+SEED ?= random
+SECONDS ?= 60
+ROWS ?= 10000000
+ARGS ?=
+
+.PHONY: demo test lint checks docs bench faults fuzz scale
+
+demo: $(VENV)/.installed
+	@$(WITH_SERVER) docs/examples/tour.py
+
+test: $(VENV)/.group-test
+	@scripts/install pgbouncer
+	$(WITH_SERVER) -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/.group-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/flake8-async $$(find src -name '*.py')
+	$(BIN)/lint-imports
+
+checks: $(VENV)/.group-dev
+	$(WITH_SERVER) -m pytest -q -n 2 checks $(ARGS)
+
+docs: $(VENV)/.group-docs
+	$(BIN)/mkdocs build --strict --quiet
+
+bench: $(VENV)/.group-bench $(VENV)/.group-bench-no-deps
+	@scripts/install pgbouncer
+	$(WITH_SERVER) -m benchmarks $(ARGS)
+
+faults: $(VENV)/.installed
+	@$(WITH_SERVER) -m integration.faults $(SEED) $(SECONDS)
+
+fuzz: $(VENV)/.group-test $(VENV)/.group-fuzz
+	for target in decoder position table; do \
+		$(BIN)/python -m tests.fuzz $$target -max_total_time=$(SECONDS) || exit; \
+	done
+
+scale: $(VENV)/.group-test
+	GPOOL_TEST_ROWS=$(ROWS) $(WITH_SERVER) -m pytest -q -s integration/*/test_scale.py $(ARGS)
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+		"gpool needs Python 3.11 or later: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.group-%: $(VENV)/.installed
+	$(BIN)/pip install --quiet $(if $(findstring no-deps,$*),--no-deps) --group $*
+	@touch $@
