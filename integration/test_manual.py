@@ -1,0 +1,113 @@
+"""Runs the Python blocks of the README and the manual, a page at a time, in order.
+
+A page's blocks share one namespace, which starts with `gpool`, `trio`, `dsn` (a new database
+with a `users` table) and `pool`. They may `await` at the top level, and run in an empty folder.
+
+- On a page that subscribes, a writer keeps changing `users`. A block that subscribes is
+  cancelled once it has streamed for a moment, unless it ends first.
+- A block that calls `trio.run` is a whole program, and gets a process with DATABASE_URL set.
+  If it subscribes, it is stopped in the same way.
+"""
+
+import ast
+import inspect
+import itertools
+import re
+import subprocess
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+import trio
+
+import gpool
+
+ROOT = Path(__file__).parent.parent
+FENCE = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+MOMENT = 1.0
+
+USERS = """
+CREATE TABLE users (id int PRIMARY KEY, name text, active bool);
+INSERT INTO users VALUES (1, 'Ada', true), (2, 'Grace', true), (3, 'Edsger', false);
+"""
+STREAMING = """
+SELECT EXISTS (
+    SELECT FROM pg_stat_replication JOIN pg_stat_activity USING (pid)
+    WHERE datname = current_database() AND pg_stat_replication.state IN ('catchup', 'streaming')
+)
+"""
+
+
+def blocks_of(page):
+    """Return each block, padded so that a traceback gives its lines on the page."""
+    text = (ROOT / page).read_text()
+    found = [
+        "\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2])
+        for match in FENCE.finditer(text)
+    ]
+    assert len(found) == text.count("```py"), f"{page} has a Python block that would not be run"
+    return found
+
+
+PAGES = [
+    str(path.relative_to(ROOT))
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if "```py" in path.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
+async def test_page(page, dsn, tmp_path, monkeypatch):
+    blocks = blocks_of(page)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DATABASE_URL", dsn)
+    # A real module, since dataclasses and pickle look classes up by its name.
+    monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))
+    async with gpool.open_pool(dsn) as own, gpool.open_pool(dsn, max_conns=4) as pool:
+        await own.execute(USERS)
+        vars(module).update(gpool=gpool, trio=trio, dsn=dsn, pool=pool)
+        async with trio.open_nursery() as nursery:
+            if any(".subscribe(" in block for block in blocks):
+                nursery.start_soon(change_users, own)
+            for block in blocks:
+                await run_block(block, ROOT / page, vars(module), own)
+            nursery.cancel_scope.cancel()
+
+
+async def run_block(block, path, namespace, own):
+    async with trio.open_nursery() as nursery:
+        if ".subscribe(" in block:
+            nursery.start_soon(cancel_once_streaming, own, nursery.cancel_scope)
+        if "trio.run(" in block:
+            await run_program(block)
+        else:
+            code = compile(block, path, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            if inspect.iscoroutine(pending := eval(code, namespace)):
+                await pending
+        nursery.cancel_scope.cancel()
+
+
+async def run_program(block):
+    Path("program.py").write_text(block)
+    command = [sys.executable, "-W", "error", "program.py"]
+    await trio.run_process(command, stdin=subprocess.DEVNULL)
+
+
+async def cancel_once_streaming(own, scope):
+    """The moment starts with the stream, so a slow machine cannot skip a block's set-up."""
+    while not await own.fetchval(STREAMING):
+        await trio.sleep(0.02)
+    await trio.sleep(MOMENT)
+    scope.cancel()
+
+
+async def change_users(own):
+    """Insert, update and delete, on ids far from any that a page would choose."""
+    for key in itertools.count(1_000_000):
+        async with own.transaction() as tx:
+            await tx.execute("INSERT INTO users (id, name, active) VALUES ($1, 'New', true)", key)
+            await tx.execute("UPDATE users SET name = 'Renamed' WHERE id = $1", key)
+        await own.execute("DELETE FROM users WHERE id = $1", key - 1)
+        await trio.sleep(0.02)
