@@ -1,0 +1,1 @@
+"""A seeded run of overlapping faults over the whole library: `make faults`."""

@@ -1,0 +1,108 @@
+"""The verdict. It comes from psycopg and the servers, which share no code with gpool."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psycopg
+import trio
+
+from ..support.servers import run_sql
+from .nemesis import CAP
+from .workload import ACCOUNTS, OPENING_BALANCE
+
+# Each finds the rows that should not be.
+_SOURCE_CHECKS = {
+    "money was made or lost": f"""
+        SELECT sum(balance) FROM accounts HAVING sum(balance) <> {ACCOUNTS * OPENING_BALANCE}""",
+    "transfers whose entries belie their outcome": """
+        SELECT transfer, outcome, found FROM outcomes
+        FULL JOIN (SELECT transfer, count(*) AS found FROM entries GROUP BY 1) e USING (transfer)
+        WHERE (outcome, coalesce(found, 0)) IN
+            (('committed', 2), ('absent', 0), ('unknown', 0), ('unknown', 2)) IS NOT TRUE""",
+    "entries that the acker missed": "SELECT id FROM entries EXCEPT SELECT id FROM acked",
+    "entries that the acker made up": "SELECT id FROM acked EXCEPT SELECT id FROM entries",
+}
+_CHECKSUMS = {
+    "accounts": "SELECT id, balance::bigint FROM accounts ORDER BY id",
+    "entries": """
+        SELECT count(*), sum(hashtextextended(concat_ws(' ', id, transfer, account, amount), 0))
+        FROM entries""",
+}
+
+
+def check_data(source, sink, folder, record):
+    with psycopg.connect(source, application_name="admin") as conn:
+        conn.execute("SET work_mem = '256MB'; SET temp_buffers = '256MB'")
+        for table, columns in [("outcomes", "transfer bigint, outcome text"), ("acked", "id int8")]:
+            conn.execute(f"CREATE TEMP TABLE {table} ({columns})")
+            with conn.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+                copy.write((folder / table).read_bytes())
+            conn.execute(f"ANALYZE {table}")
+        for what, sql in _SOURCE_CHECKS.items():
+            rows = conn.execute(sql).fetchall()
+            record.expect(not rows, f"{what}: {len(rows)}, such as {rows[:3]}")
+    for table, sql in _CHECKSUMS.items():
+        record.expect(run_sql(source, sql) == run_sql(sink, sql), f"the mirror's {table} differ")
+    record.expect(record.operations["returned"], "no operation succeeded")
+
+
+async def wait_for_consumers(source, record):
+    """Wait until both slots have passed all that was written, which means that it is done."""
+    [(end,)] = run_sql(source, "SELECT pg_current_wal_flush_lsn()::text")
+    passed = """
+        SELECT 1 FROM pg_replication_slots
+        WHERE slot_name IN ('mirror', 'acker') AND confirmed_flush_lsn >= %s::pg_lsn"""
+    with trio.move_on_after(12):
+        while len(run_sql(source, passed, end)) < 2:
+            await trio.sleep(0.1)
+        return
+    record.violation("the consumers did not catch up")
+
+
+async def watch_caps(source, engine, record):
+    """The server counts the direct pool. A frozen link leaves backends that no pool can end."""
+    sql, before = "SELECT pid FROM pg_stat_activity WHERE application_name = 'direct'", set()
+    while True:
+        with suppress(psycopg.OperationalError):
+            now = set(await trio.to_thread.run_sync(run_sql, source, sql))
+            # The view is not read at one instant, but those in two readings did coexist.
+            record.expect(len(now & before) <= CAP, f"the server has {len(now)} direct backends")
+            before = now
+        for name in engine.pools():
+            total = engine.pool(name).statistics().total_connections
+            record.expect(total <= CAP, f"the {name} pool has {total} connections")
+        await trio.sleep(0.1)
+
+
+def resources(source):
+    backends = """
+        SELECT count(*) FROM pg_stat_activity
+        WHERE backend_type IN ('client backend', 'walsender') AND application_name <> 'admin'"""
+    return {
+        "tasks": trio.lowlevel.current_statistics().tasks_living,
+        "descriptors": len(os.listdir("/dev/fd")),
+        "backends": run_sql(source, backends)[0][0],
+    }
+
+
+async def expect_resources(source, at_start, record):
+    with trio.move_on_after(3):
+        while (now := resources(source)) != at_start:
+            await trio.sleep(0.05)
+    record.expect(now == at_start, f"the run began with {at_start} and ends with {now}")
+
+
+def resident_mib():
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+async def watch_memory(seconds, record):
+    """Read memory at each tenth of the run. Only a long run has time to warm up and be judged."""
+    readings = []
+    for _ in range(10):
+        await trio.sleep(seconds / 10)
+        readings.append(resident_mib())
+    print("resident MiB at each tenth:", *(f"{reading:.1f}" for reading in readings))
+    record.expect(seconds < 600 or readings[-1] <= readings[2] * 1.1, "memory grew after warm-up")
