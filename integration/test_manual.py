@@ -23,6 +23,8 @@ import pytest
 import trio
 
 import gpool
+import gpool.postgres
+from gpool._registry import _factories
 
 ROOT = Path(__file__).parent.parent
 FENCE = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
@@ -63,6 +65,7 @@ async def test_page(page, dsn, tmp_path, monkeypatch):
     blocks = blocks_of(page)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DATABASE_URL", dsn)
+    monkeypatch.setitem(_factories, "pool", _factories["pool"].copy())  # A page may add a vendor.
     # A real module, since dataclasses and pickle look classes up by its name.
     monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))
     async with gpool.open_pool(dsn) as own, gpool.open_pool(dsn, max_conns=4) as pool:

@@ -40,7 +40,11 @@ class Rows(Protocol[T_co]):
 
 @runtime_checkable
 class Executor(Protocol):
-    """Runs statements: a pool, a connection or a transaction."""
+    """Runs statements: a pool, a connection or a transaction.
+
+    `fetch` returns all rows, `fetchrow` the first or `None`, and `query` a block that streams
+    them. Each takes `(sql, *args, into=Row)`.
+    """
 
     async def execute(self, sql: str, /, *args: object) -> Result:
         """Run a statement or, without arguments, a script."""

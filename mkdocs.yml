@@ -1,0 +1,63 @@
+site_name: gpool
+site_description: PostgreSQL connection pooling and change data capture for trio
+
+theme:
+  name: readthedocs
+  highlightjs: false  # It would be fetched from another site.
+
+exclude_docs: |
+  __pycache__/
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: true
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - index.md
+  - Using a pool:
+      - connecting.md
+      - statements.md
+      - transactions.md
+      - bulk.md
+      - listen.md
+      - engine.md
+      - testing.md
+  - Change data capture:
+      - cdc/index.md
+      - cdc/delivery.md
+      - cdc/events.md
+      - cdc/loading.md
+      - cdc/tables.md
+      - cdc/operating.md
+  - In production:
+      - sizing.md
+      - pgbouncer.md
+      - outages.md
+      - observability.md
+  - Look-up:
+      - cancellation.md
+      - errors.md
+      - migrating.md
+      - examples.md
+      - reference.md
+  - The project:
+      - performance.md
+      - reliability.md
+      - contributing.md
