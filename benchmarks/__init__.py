@@ -1,0 +1,1 @@
+"""gpool beside its peers: `make bench`. docs/performance.md gives the method."""

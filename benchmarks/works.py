@@ -1,0 +1,145 @@
+"""What is measured, on which sides, and what is required of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from . import changes, limits, memory, statements
+from .measure import Figures, Job
+
+TUNED, PYPGOUTPUT = "tuned asyncpg", "psycopg2 + pypgoutput"
+BATCHES, SINGLY = "gpool, batches()", "gpool, one at a time"
+
+
+class Goal(NamedTuple):
+    """Bounds on the ratio of `side` to `peer`: from below for a rate, else from above."""
+
+    peer: str
+    floor: float
+    aim: float
+    side: str = "gpool"
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    run: Callable[[Job], Figures]
+    sides: list[str]
+    goals: tuple[Goal, ...] = ()
+    figure: str = "rate"  # The one that ratios are taken of.
+    backlog: int = 0  # Rows in each transaction of the changes that are written first.
+
+
+def _point(job: Job, tasks: int) -> Figures:
+    if job.side == "pgbench":
+        return limits.pgbench(job, min(tasks, statements.CONNECTIONS))
+    return statements.point(job, tasks)
+
+
+def _long_queue(job: Job) -> Figures:
+    tasks = int(job.side.split()[1].replace(",", ""))
+    # Long enough for the starting and ending of the tasks not to count.
+    return statements.acquire(replace(job, side="gpool", seconds=job.seconds * 3), tasks)
+
+
+WORKS = {
+    "point": Work(
+        "Point query, 64 tasks on 10 connections",
+        partial(_point, tasks=64),
+        [
+            *["gpool", TUNED, "asyncpg", "psycopg_pool", "SQLAlchemy", "psycopg in trio threads"],
+            *["gpool through PgBouncer", "gpool with reset_query", "pgbench"],
+        ],
+        (Goal(TUNED, 1.3, 2), Goal("psycopg_pool", 2.5, 4)),
+    ),
+    "crowd": Work(
+        "Point query, 5,000 tasks",
+        partial(_point, tasks=5000),
+        ["gpool", TUNED],
+        (Goal(TUNED, 1.3, 2),),
+    ),
+    "alone": Work(
+        "Point query, one task",
+        partial(_point, tasks=1),
+        ["gpool", TUNED, "pgbench"],
+        (Goal(TUNED, 0.9, 1.2),),
+    ),
+    "fetch": Work(
+        "1,000-row fetch, 10 tasks", statements.thousand, ["gpool", TUNED], (Goal(TUNED, 1, 1.5),)
+    ),
+    "transaction": Work(
+        "Short transaction, 64 tasks",
+        partial(statements.transaction, tasks=64),
+        ["gpool", TUNED],
+        (Goal(TUNED, 1.2, 2),),
+    ),
+    "acquire": Work(
+        "Acquire and release, 64 tasks",
+        partial(statements.acquire, tasks=64),
+        ["gpool", "psycopg_pool", TUNED],
+        (Goal("psycopg_pool", 1.5, 2),),
+    ),
+    "queue": Work(
+        "Acquire and release, long queues",
+        _long_queue,
+        ["gpool, 5,000 waiters", "gpool, 50,000 waiters"],
+    ),
+    "executemany": Work(
+        "executemany, rows",
+        partial(statements.bulk, method="insert_many", size=10_000),
+        ["gpool", "asyncpg"],
+        (Goal("asyncpg", 0.9, 1.2),),
+    ),
+    "copy": Work(
+        "copy_from, rows",
+        partial(statements.bulk, method="copy", size=100_000),
+        ["gpool", "asyncpg"],
+        (Goal("asyncpg", 1.3, 2),),
+    ),
+    "statistics": Work(
+        "One statistics() call, 5,000 tasks",
+        partial(statements.statistics_under_load, tasks=5000),
+        ["gpool"],
+        figure="p50",
+    ),
+    "connection": Work(
+        "Memory per connection, 200 open",
+        partial(memory.per_connection, count=200),
+        ["gpool", "asyncpg"],
+        (Goal("asyncpg", 1, 0.7),),
+        figure="bytes",
+    ),
+    "waiter": Work(
+        "Memory per waiting caller",
+        partial(memory.per_waiter, count=10_000),
+        ["gpool", "asyncpg"],
+        figure="bytes",
+    ),
+    "statement": Work(
+        "Memory per cached statement",
+        partial(memory.per_statement, connections=50, statements=60),
+        ["gpool", "asyncpg"],
+        figure="bytes",
+    ),
+    "changes": Work(
+        "Changes, 100-row transactions",
+        changes.backlog,
+        [BATCHES, SINGLY, "gpool, typed batches", "gpool, loading", PYPGOUTPUT, "pg_recvlogical"],
+        (Goal(PYPGOUTPUT, 3, 5, BATCHES), Goal(PYPGOUTPUT, 1.3, 2, SINGLY)),
+        backlog=100,
+    ),
+    "small": Work(
+        "Changes, one-row transactions",
+        changes.backlog,
+        [BATCHES, SINGLY, PYPGOUTPUT, "pg_recvlogical"],
+        backlog=1,
+    ),
+    "latency": Work(
+        "Commit to handler, p99 at 1,000 commits/s",
+        partial(changes.latency, commits_per_second=1000),
+        ["gpool", "undecoded psycopg2"],
+        (Goal("undecoded psycopg2", 1.5, 1.1),),
+        figure="p99",
+    ),
+}
