@@ -100,11 +100,15 @@ async def test_partitions_report_as_their_root(source):
         ALTER TABLE t ATTACH PARTITION high DEFAULT""")
     async with source.stream(tables=["t"]) as stream:
         source.sql("INSERT INTO low VALUES (1, 'a'); UPDATE t SET id = 11")
-        events = await take(stream, 3)
+        source.sql("TRUNCATE low")  # The server does not report this one.
+        source.sql("DELETE FROM t; TRUNCATE t")
+        events = await take(stream, 5)
     assert [(event.table, event.op, event.after) for event in events] == [
         ("t", Op.INSERT, {"id": "1", "name": "a"}),
         ("t", Op.DELETE, None),
         ("t", Op.INSERT, {"id": "11", "name": "a"}),
+        ("t", Op.DELETE, None),
+        ("t", Op.TRUNCATE, None),
     ]
 
 

@@ -101,6 +101,7 @@ async def test_a_link_cut_at_any_stage_leaves_an_exact_copy(source, proxy, cut_a
             replica.apply([event := await anext(stream)])
         while not event.ends_transaction:
             replica.apply([event := await anext(stream)])
+        stream.ack(event)
     replica.check(source)
     assert source.slots() == [source.slot]
 
@@ -157,7 +158,7 @@ async def test_a_table_changed_under_the_snapshot_is_not_read_short(new_server, 
             replica.apply(await take_until(stream, is_load_end))
 
     def waits_for(kind):
-        waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND "
+        waiting = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND "
         return source.sql(waiting + "backend_type = 'walsender' AND wait_event = %s", kind)
 
     # Hold the load between its snapshot and its lock on `items`, by locking `a` ahead of it.

@@ -4,14 +4,14 @@ import socket
 
 import pytest
 import trio
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 import gpool
 from gpool.cdc import Op, PositionLostError, SlotInUseError
 
 from ..support.servers import temporary_database
 from ..support.waiting import until
-from .helpers import Source, has_id, ids, span, take, take_until
+from .helpers import Replica, Source, has_id, ids, is_load_end, span, take, take_until
 
 in_thread = trio.to_thread.run_sync
 
@@ -213,3 +213,52 @@ async def test_storing_heartbeats_in_the_same_cluster_does_not_feed_back(source)
         for _ in range(6):
             source.sql("INSERT INTO progress VALUES (%s)", str((await anext(stream)).position))
     assert trio.current_time() - start >= 5 * 0.1
+
+
+@pytest.mark.parametrize("requested", [False, True])
+async def test_a_stalled_load_holds_up_no_shutdown_and_starts_over(new_server, requested):
+    server = new_server(wal_sender_timeout="10min")
+    source, replica = Source(server.conninfo), Replica()
+    source.insert(1, 10_000, width=1900)
+    async with source.stream(snapshot=not requested) as stream:
+        if requested:
+            stream.request_snapshot("items")
+        await until(lambda: stream.statistics().buffered_events >= 256)
+        await in_thread(server.stop, "fast")
+        server.start()
+        source.sql("DELETE FROM items WHERE id > 10")
+        replica.apply(await take_until(stream, is_load_end))
+    replica.check(source)
+    assert source.slots() == [source.slot]
+
+
+async def test_a_reconnect_that_the_server_refuses_is_tried_again_with_the_hook(source, role):
+    source.sql("CREATE PUBLICATION pub FOR TABLE items")
+    attempts = []
+
+    async def count(params):
+        attempts.append(params)
+
+    dsn = make_conninfo(source.dsn, user=role, password="secret")
+    async with source.stream(dsn, before_connect=count) as stream:
+        source.sql(f"ALTER ROLE {role} NOLOGIN")
+        attempts.clear()
+        source.terminate_senders()
+        await until(lambda: len(attempts) >= 3)
+        assert stream.statistics().reconnects == 0
+        source.sql(f"ALTER ROLE {role} LOGIN")
+        source.insert(1)
+        assert ids(await take(stream, 1)) == [1]
+
+
+async def test_every_link_has_tcp_keepalives_unless_the_user_says_otherwise(source):
+    links = []
+
+    async def note(params):
+        links.append((params["keepalives_idle"], params["keepalives_count"]))
+
+    dsn = make_conninfo(source.dsn, keepalives_count=9)
+    async with source.stream(dsn, snapshot=True, before_connect=note) as stream:
+        stream.request_snapshot("items")
+        await take(stream, 4)
+    assert len(links) >= 3 and set(links) == {("30", "9")}

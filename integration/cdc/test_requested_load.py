@@ -2,7 +2,9 @@
 
 from itertools import pairwise
 
+import psycopg
 import pytest
+from psycopg.conninfo import make_conninfo
 
 import gpool
 from gpool.cdc import NoTablesError, Op
@@ -83,3 +85,52 @@ async def test_a_broken_load_starts_over_inside_the_same_transaction(source, pro
     assert ids(event for event in events if event.table == "items") == [1]
     assert ids(events[-11:]) == span(1, 10) and is_load_end(events[-1])
     await until(lambda: source.slots() == [source.slot])
+
+
+async def test_a_broken_load_withholds_no_change_to_a_table_that_it_had_not_begun(source, proxy):
+    source.insert(1, 6000, width=1900)
+    async with source.stream(proxy.dsn, tables=["items", "late"]) as stream:
+        stream.request_snapshot("items", "late")
+        await until(lambda: stream.statistics().loaded_rows)
+        source.sql("DELETE FROM items; INSERT INTO late VALUES (1)")
+        proxy.cut()
+        events = await take_until(stream, lambda event: event.ends_transaction)
+    assert [(e.op, e.table) for e in events if (e.op, e.table) != (Op.READ, "items")] == [
+        (Op.SNAPSHOT, "items"),
+        (Op.INSERT, "late"),
+        (Op.SNAPSHOT, "items"),
+        (Op.SNAPSHOT, "late"),
+        (Op.READ, "late"),
+        (Op.SNAPSHOT_END, ""),
+    ]
+
+
+async def test_a_transaction_cut_in_two_is_finished_before_a_load_waits_for_writers(source, proxy):
+    async with source.stream(proxy.dsn, tables=["items", "late"]) as stream:
+        source.insert(1, 6000, width=1900)
+        with psycopg.connect(source.dsn) as sink:  # Commits only when the transaction ends.
+            sink.execute("SELECT txid_current()")
+            events = await take(stream, 1)
+            stream.request_snapshot("late")
+            proxy.cut()
+            events += await take_until(stream, lambda event: event.ends_transaction)
+        assert ids(events) == span(1, 6000)
+        assert [event.op for event in await take(stream, 2)] == [Op.SNAPSHOT, Op.SNAPSHOT_END]
+
+
+async def test_a_load_that_cannot_be_whole_is_raised_in_the_loop(source, role):
+    fill_late(source, 2)
+    source.sql(f"""
+        CREATE PUBLICATION pub FOR TABLE late; GRANT SELECT ON late TO {role};
+        ALTER TABLE late ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON late USING (id = 1)""")
+    dsn = make_conninfo(source.dsn, user=role, password="secret")
+    async with source.stream(dsn, tables=["late"]) as stream:
+        stream.request_snapshot("late")
+        with pytest.raises(psycopg.errors.InsufficientPrivilege, match="BYPASSRLS"):
+            await anext(stream)
+    async with source.stream(create_publication=False) as stream:
+        source.sql("ALTER PUBLICATION pub DROP TABLE late")
+        stream.request_snapshot("late")
+        with pytest.raises(gpool.InvalidConfigError, match="no longer"):
+            await anext(stream)
+    assert source.slots() == [source.slot]

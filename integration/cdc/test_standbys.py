@@ -51,7 +51,7 @@ async def test_a_synced_failover_slot_survives_and_an_ordinary_one_does_not(pair
         source.sql("SELECT pg_log_standby_snapshot()")
         with suppress(psycopg.OperationalError):
             run_sql(standby.conninfo, "SELECT pg_sync_replication_slots()")
-        return run_sql(standby.conninfo, "SELECT FROM pg_replication_slots WHERE NOT temporary")
+        return run_sql(standby.conninfo, "SELECT 1 FROM pg_replication_slots WHERE NOT temporary")
 
     async with source.stream(dsn, failover=True, snapshot=True) as stream:
         await take(stream, 2)
@@ -113,4 +113,4 @@ async def test_decoding_on_a_standby_needs_16(pair, server_version):
                 assert ids(await take(stream, 4)) == [1, 2]
             assert (await subscriber.slot_status()).wal_status == "reserved"
         nursery.cancel_scope.cancel()
-    assert source.sql("SELECT FROM pg_replication_slots WHERE slot_type = 'logical'") == []
+    assert source.sql("SELECT 1 FROM pg_replication_slots WHERE slot_type = 'logical'") == []

@@ -133,6 +133,9 @@ class Feed:
         self.size += sum(event._size for event in events)
         self.delivered -= len(events)
         self.between_transactions = between_transactions
+        if self._receiving.locked() and not self._sealed:
+            with suppress(trio.WouldBlock):
+                self._send.send_nowait([])  # Wakes another task's loop, which waits for a chunk.
 
     def stop(self) -> None:
         self._stopping = True

@@ -24,7 +24,6 @@ class Loads:
 
     requested: list[TableName] = field(default_factory=list)
     progress: Progress = field(default_factory=Progress)
-    unfinished: bool = False  # The consumer has the start of a load, and not its end.
 
 
 class Follower:
@@ -46,7 +45,7 @@ class Follower:
             background.start_soon(self.sender.watch_for_shutdown)
             self.sender.report(ask=True)
             while True:
-                self._sequencer.limit = 0 if self._loads.requested else math.inf
+                self._sequencer.limit = self._next_boundary() if self._loads.requested else math.inf
                 await self._read_to_limit()
                 self._loading = True
                 try:
@@ -57,8 +56,16 @@ class Follower:
 
     def notice_request(self) -> None:
         if not self._loading:
-            self._sequencer.limit = 0
+            self._sequencer.limit = self._next_boundary()
             self.sender.report(ask=True)  # The answer wakes the reader of an idle link.
+
+    def _next_boundary(self) -> int:
+        """Return a limit that admits only the rest of a transaction that an earlier link began.
+
+        A load waits for open writers, and the consumer may be one until it has had that rest.
+        """
+        lsn, index = self._feed.ledger.latest
+        return lsn + 1 if index else 0  # Only compared with, never sent or given out.
 
     async def _read_to_limit(self) -> None:
         sender, sequencer, feed = self.sender, self._sequencer, self._feed
@@ -82,9 +89,10 @@ class Follower:
         sequencer = self._sequencer
         if events := sequencer.events:
             sequencer.events = []
-            if self._loads.unfinished:
-                # What commits before a broken load's second try joins that load's transaction,
-                # or a consumer would commit half of a table.
+            if unfinished := self._loads.progress.unfinished:
+                # A load broke. Its next try has the changes to its own tables, whose rows the
+                # consumer may lack. The others join its transaction, or half a table would commit.
+                events = [e for e in events if (e.schema, e.table) not in unfinished]
                 for event in events:
                     event.ends_transaction = False
             self._feed.put(events)
@@ -103,9 +111,7 @@ class Follower:
             self._sequencer.limit = load.lsn
             self.sender.report(ask=True)
             await self._read_to_limit()
-            loads.unfinished = True
             await load.run(self._feed, loads.progress)
-            loads.unfinished = False
             del loads.requested[: len(tables)]
         finally:
             await close(link)
@@ -122,7 +128,7 @@ class Follower:
 
     def _beat(self) -> bool:
         feed, reached = self._feed, self._sequencer.reached
-        busy = self._sequencer.in_transaction or self._loads.unfinished or feed.full
+        busy = self._sequencer.in_transaction or self._loads.progress.unfinished or feed.full
         if busy or (reached, 0) <= feed.ledger.latest:
             return False
         feed.put([new_mark(Op.HEARTBEAT, reached)])

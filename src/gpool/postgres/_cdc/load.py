@@ -66,6 +66,8 @@ class Progress:
     table: str | None = None
     rows: int = 0
     estimate: int | None = None
+    # The tables that a load has begun. Until one ends, the consumer may have only part of them.
+    unfinished: set[tuple[str | None, str]] = field(default_factory=set)
 
 
 def temporary_name(slot: str) -> str:
@@ -113,12 +115,14 @@ class Load:
                 [(plan,)] = await query(self.link, f"EXPLAIN (FORMAT JSON) {table.select}")
                 await feed.wait_for_room()
                 feed.put([new_event(Op.SNAPSHOT, table.subject, at=feed.ledger.latest)])
+                progress.unfinished.add(name)
                 progress.table, progress.rows = str(name), 0
                 progress.estimate = int(plan[0]["Plan"]["Plan Rows"])
                 await self._copy(table, feed, progress)
             await query(self.link, "COMMIT")
             await feed.wait_for_room()
             feed.put([new_mark(Op.SNAPSHOT_END, self.lsn)])
+            progress.unfinished.clear()
         finally:
             progress.table, progress.rows, progress.estimate = None, 0, None
 

@@ -15,6 +15,16 @@ from .._wire.connect import Connector
 
 OPERATIONS = ("insert", "update", "delete", "truncate")
 
+# Outside a stream a link may rightly be silent for hours (a load, a wait for a lock or for
+# a new slot), so only TCP can tell that the server has vanished. This takes it a minute.
+_DEFAULT_PARAMS = {
+    "fallback_application_name": "gpool",
+    "keepalives_idle": "30",
+    "keepalives_interval": "10",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "60000",
+}
+
 
 class SubscriberOptions(TypedDict, total=False):
     """The keywords of `gpool.open_subscriber`. The first two are required."""
@@ -80,7 +90,7 @@ def read_options(conninfo: str, options: dict[str, Any]) -> Config:
         if "connect_timeout" in options:
             timeout = _options.seconds("connect_timeout", options["connect_timeout"])
         hook = _options.hook("before_connect", options.get("before_connect"))
-        params = {"fallback_application_name": "gpool"} | conninfos.parse(string, option)
+        params = _DEFAULT_PARAMS | conninfos.parse(string, option)
         params.pop("replication", None)  # Each link says for itself what it is.
         return Connector(params, timeout, hook)
 
