@@ -47,8 +47,7 @@ def read_arguments() -> argparse.Namespace:
 
 
 def as_url(conninfo: str) -> str:
-    url = "postgresql://{user}@{host}:{port}/{dbname}?sslmode=disable"
-    return url.format(**conninfo_to_dict(conninfo))
+    return "postgresql://{user}@{host}:{port}/{dbname}".format(**conninfo_to_dict(conninfo))
 
 
 def measure(name: str, direct: str, bounced: str, arguments: argparse.Namespace) -> report.Rounds:

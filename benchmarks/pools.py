@@ -78,8 +78,8 @@ class Gpool(AlikeCalls, OnTrio):
 
 
 class Asyncpg(AlikeCalls, OnUvloop):
-    def __init__(self, tuned: bool) -> None:
-        self.tuned = tuned
+    def __init__(self, tuned: bool, **options: Any) -> None:
+        self.tuned, self.options = tuned, options
 
     def open(self, dsn: str, size: int) -> AbstractAsyncContextManager[Any]:
         import asyncpg
@@ -89,7 +89,9 @@ class Asyncpg(AlikeCalls, OnUvloop):
                 return ""
 
         kind = WithoutReset if self.tuned else asyncpg.Connection
-        return asyncpg.create_pool(dsn, min_size=size, max_size=size, connection_class=kind)
+        return asyncpg.create_pool(
+            dsn, min_size=size, max_size=size, connection_class=kind, **self.options
+        )
 
     async def transact(self, id: int) -> Any:
         async with self.pool.acquire() as conn, conn.transaction():
@@ -146,7 +148,7 @@ class SqlAlchemy(OnUvloop):
     async def open(self, dsn: str, size: int) -> AsyncIterator[Any]:
         from sqlalchemy.ext.asyncio import create_async_engine
 
-        url = dsn.replace("postgresql:", "postgresql+asyncpg:").replace("sslmode", "ssl")
+        url = dsn.replace("postgresql:", "postgresql+asyncpg:")
         engine = create_async_engine(
             url, pool_size=size, max_overflow=0, isolation_level="AUTOCOMMIT"
         )
@@ -164,6 +166,7 @@ POOLS: dict[str, Any] = {
     "gpool through PgBouncer": Gpool(statement_cache_capacity=0),
     "tuned asyncpg": Asyncpg(tuned=True),
     "asyncpg": Asyncpg(tuned=False),
+    "asyncpg, ssl=False": Asyncpg(tuned=False, ssl=False),
     "psycopg_pool": PsycopgPool(),
     "psycopg in trio threads": PsycopgInThreads(),
     "SQLAlchemy": SqlAlchemy(),

@@ -106,7 +106,7 @@ WORKS = {
     "connection": Work(
         "Memory per connection, 200 open",
         partial(memory.per_connection, count=200),
-        ["gpool", "asyncpg"],
+        ["gpool", "asyncpg", "asyncpg, ssl=False"],
         (Goal("asyncpg", 1, 0.7),),
         figure="bytes",
     ),

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import psycopg
 from psycopg import abc
 from psycopg.abc import Transformer
 from psycopg.adapt import PyFormat
@@ -34,7 +35,12 @@ def dump(
         deferred = [at for at, arg in enumerate(args) if isinstance(arg, list | dict)]
         args = [None if isinstance(arg, list | dict) else arg for arg in args]
     auto = _AUTO if len(args) <= 256 else [PyFormat.AUTO] * len(args)
-    values = transformer.dump_sequence(args, auto)
+    try:
+        values = transformer.dump_sequence(args, auto)
+    except psycopg.ProgrammingError as error:  # It names a placeholder that gpool does not have.
+        error.args = (str(error).partition(" using placeholder")[0],)
+        error.add_note("Convert the value, or register a dumper on conn.adapters in after_connect.")
+        raise
     return values, transformer.types, transformer.formats, deferred  # type: ignore[return-value]
 
 

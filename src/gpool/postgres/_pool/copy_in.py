@@ -1,33 +1,47 @@
-"""COPY FROM STDIN: `copy_from` and `copy_in`. One statement, so all of it counts or none."""
+"""COPY FROM STDIN: `copy_from` and `copy_in`. Each is one query, so all of it counts or none.
 
-from collections.abc import AsyncIterable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+A COPY has one format, and only the values can tell if binary will do. So a large load is
+sent as a binary COPY, for rows up to the first that does not fit, and a text COPY for any
+others. Only a trigger could see the seam, and a table that has one gets text alone.
+"""
+
+import re
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence, Sized
+from typing import NamedTuple, TypeVar
 
 import psycopg
 import trio
-from psycopg.adapt import PyFormat
 
 from ..._errors import InvalidConfigError
 from .._sql import oneshot
 from .._sql.names import TableName, quote
 from .._wire.link import COPY_IN, check
-from .._wire.undocumented import format_row_text
 from . import containers
+from .copy_rows import BINARY_HEADER, BINARY_TRAILER, BinaryRows, Misfit, TextRows
 from .outcome import await_outcome
-from .pipeline import check_row
 from .session import Session
 
 T = TypeVar("T")
 Source = Iterable[T] | AsyncIterable[T]
 
 _CHUNK = 65536
+_FEW_ROWS = 500  # Below this, binary saves less than its extra round trip may cost.
 
 # Finds nothing rather than failing, which would take a transaction with it.
 _COLUMNS = """
-SELECT a.attname, a.atttypid FROM pg_catalog.pg_class c
+SELECT a.attname, a.atttypid, n.nspname,
+    c.relkind = 'r' AND NOT c.relhastriggers AND pg_catalog.has_table_privilege(c.oid, 'INSERT')
+FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 LEFT JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
 WHERE c.oid = pg_catalog.to_regclass($1)
 """
+
+
+class _Target(NamedTuple):
+    table: TableName  # With its schema.
+    columns: Sequence[str]
+    types: list[int]
+    is_plain: bool
 
 
 def copy_statement(table: TableName, columns: Sequence[str]) -> str:
@@ -35,18 +49,6 @@ def copy_statement(table: TableName, columns: Sequence[str]) -> str:
         raise InvalidConfigError(f"columns must be a list of one or more names, not {columns!r}")
     quoted = ", ".join(quote(column, "column name") for column in columns)
     return f"COPY {table.quoted} ({quoted}) FROM STDIN"
-
-
-async def copy_from(
-    session: Session,
-    sql: str,
-    table: TableName,
-    columns: Sequence[str],
-    rows: Source[Sequence[object]],
-) -> int:
-    types = await _column_types(session, table, columns)
-    await containers.learn(session, types)
-    return await _copy(session, sql, rows, _RowWriter(session, columns, types).write)
 
 
 async def copy_in(session: Session, sql: str, chunks: Source[bytes]) -> int:
@@ -61,64 +63,34 @@ def _write_bytes(chunk: bytes, buffer: bytearray) -> None:
     buffer += chunk
 
 
-async def _column_types(session: Session, table: TableName, columns: Sequence[str]) -> list[int]:
-    types = dict(await oneshot.fetch(session.link, _COLUMNS, table.quoted))
-    if not types:
+async def copy_from(
+    session: Session,
+    sql: str,
+    table: TableName,
+    columns: Sequence[str],
+    rows: Source[Sequence[object]],
+) -> int:
+    target = await _look_up(session, table, columns)
+    await containers.learn(session, target.types)
+    text = TextRows(session, columns, target.types)
+    types = [session.expectations[oid].oid for oid in target.types]
+    few = isinstance(rows, Sized) and len(rows) < _FEW_ROWS
+    if few or not target.is_plain or not BinaryRows.suit(types):
+        return await _copy(session, sql, rows, text.write)
+    return await _copy_in_two_parts(session, target._replace(types=types), rows, text)
+
+
+async def _look_up(session: Session, table: TableName, columns: Sequence[str]) -> _Target:
+    if not (found := await oneshot.fetch(session.link, _COLUMNS, table.quoted)):
         hint = await oneshot.suggest_table(session.link, table)
         raise psycopg.errors.UndefinedTable(f"table {table.quoted} does not exist. {hint}".strip())
+    types, (*_, schema, is_plain) = {name: oid for name, oid, *_ in found}, found[0]
     for column in columns:
         if column not in types:
             close = [name for name in types if name and name.lower() == column.lower()]
             hint = f"; names are taken exactly, so did you mean {close[0]!r}?" if close else ""
             raise psycopg.errors.UndefinedColumn(f"{table.quoted} has no column {column!r}{hint}")
-    return [types[column] for column in columns]
-
-
-class _RowWriter:
-    def __init__(self, session: Session, columns: Sequence[str], types: list[int]) -> None:
-        self._transformer = session.converter.transformer()
-        self._columns = columns
-        self._count = 0
-        expectations = [session.expectations[oid] for oid in types]
-        self._containers = [
-            (at, expected)
-            for at, expected in enumerate(expectations)
-            if expected.is_array or expected.is_json or expected.name == "hstore"
-        ]
-
-    def write(self, row: Sequence[Any], buffer: bytearray) -> None:
-        self._count += 1
-        try:
-            if type(row) is not tuple:
-                check_row(row)
-            if len(row) != len(self._columns):
-                raise psycopg.DataError(f"{len(row)} values for {len(self._columns)} columns")
-            format_row_text(
-                self._convert(row) if self._containers else row, self._transformer, buffer
-            )
-        except Exception as error:
-            error.add_note(f"in row {self._count}{self._find_bad_column(row)}")
-            raise
-
-    def _convert(self, row: Sequence[Any]) -> list[Any]:
-        values = list(row)
-        for at, expected in self._containers:
-            if isinstance(values[at], list | dict):
-                values[at] = str(
-                    containers.dump(self._transformer, values[at], expected) or b"", "utf-8"
-                )
-        return values
-
-    def _find_bad_column(self, row: Sequence[Any]) -> str:
-        if not isinstance(row, tuple | list) or len(row) != len(self._columns):
-            return ""
-        for at, column in enumerate(self._columns):
-            alone = [value if other == at else None for other, value in enumerate(row)]
-            try:
-                self._transformer.dump_sequence(self._convert(alone), [PyFormat.TEXT] * len(row))
-            except Exception:
-                return f", column {column!r}"
-        return ""
+    return _Target(TableName(schema, table.name), columns, [types[c] for c in columns], is_plain)
 
 
 async def _copy(
@@ -127,7 +99,51 @@ async def _copy(
     commits = not session.in_transaction
     if (await session.run_script(session.encode(sql))).status != COPY_IN:
         raise psycopg.ProgrammingError("copy_in needs a statement of the form COPY ... FROM STDIN")
-    buffer = bytearray()
+    await _pour(session, source, write, buffer := bytearray())
+    return await _finish(session, buffer, commits)
+
+
+async def _copy_in_two_parts(
+    session: Session, target: _Target, rows: Source[Sequence[object]], text: TextRows
+) -> int:
+    commits = not session.in_transaction
+    rest: Source[Sequence[object]] = aiter(rows) if isinstance(rows, AsyncIterable) else iter(rows)
+    binary, buffer = BinaryRows(session, target.types), bytearray(BINARY_HEADER)
+    misfit: Iterable[Sequence[object]] = ()
+    if await _start_two_parts(session, target):
+        try:
+            await _pour(session, rest, binary.write, buffer)
+            rest = ()  # An iterator need not stay exhausted.
+        except Misfit as error:
+            misfit = error.args
+    await _send(session, buffer + BINARY_TRAILER)
+    session.pgconn.put_copy_end()
+    text.count = before = check(await session.link.collect())[0].command_tuples or 0
+    buffer.clear()
+    await _pour(session, misfit, text.write, buffer)
+    await _pour(session, rest, text.write, buffer)
+    try:
+        return before + await _finish(session, buffer, commits)
+    except psycopg.Error as error:
+        place = (error.diag.context or "").rpartition(f" {target.table.name},")[2]
+        if before and (line := re.match(r"\D*(\d+)", place)):
+            error.add_note(f"in row {before + int(line[1])}; lines count from row {before + 1}")
+        raise
+
+
+async def _start_two_parts(session: Session, target: _Target) -> bool:
+    """Say if the types still hold under the lock. Binary would pass an int8 off as a float8."""
+    table, copy = target.table.quoted, copy_statement(target.table, target.columns)
+    fields = ", ".join(f"(NULL::{table}).{quote(column)}" for column in target.columns)
+    lock = f"LOCK ONLY {table} IN ROW EXCLUSIVE MODE"
+    script = f"{lock}; SELECT {fields}; {copy} (FORMAT binary); {copy}"
+    described = (await session.link.execute(script.encode()))[1]
+    return [*map(described.ftype, range(described.nfields))] == target.types
+
+
+async def _pour(
+    session: Session, source: Source[T], write: Callable[[T, bytearray], None], buffer: bytearray
+) -> None:
     if isinstance(source, AsyncIterable):
         async for item in source:
             write(item, buffer)
@@ -138,6 +154,9 @@ async def _copy(
             write(item, buffer)
             if len(buffer) >= _CHUNK:
                 await _send(session, buffer)
+
+
+async def _finish(session: Session, buffer: bytearray, commits: bool) -> int:
     await _send(session, buffer)
     await trio.lowlevel.checkpoint_if_cancelled()
     session.pgconn.put_copy_end()

@@ -21,6 +21,10 @@ from .polling import handshake
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 10.0
+_POOLER_HINT = (
+    "This is PgBouncer, which passes on neither server settings nor replication. Give settings "
+    "to a transaction or with ALTER ROLE ... SET, and connect a subscriber directly."
+)
 
 
 class ConnectError(_errors.ConnectError, psycopg.OperationalError):
@@ -66,6 +70,8 @@ class Connector:
                     reason = str(refusal)
                 reasons.append(f"{_label(attempt)}: {reason}")
                 addresses = addresses or []
+        if any("unsupported startup parameter" in reason for reason in reasons):
+            reasons[-1] += f"\n{_POOLER_HINT}"
         raise ConnectError("cannot connect to PostgreSQL\n- " + "\n- ".join(reasons))
 
     def _timeout(self, params: Params) -> float:
