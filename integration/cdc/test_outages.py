@@ -262,3 +262,31 @@ async def test_every_link_has_tcp_keepalives_unless_the_user_says_otherwise(sour
         stream.request_snapshot("items")
         await take(stream, 4)
     assert len(links) >= 3 and set(links) == {("30", "9")}
+
+
+@pytest.mark.parametrize("requested", [False, True])
+async def test_a_load_whose_link_goes_silent_starts_over(source, proxy, requested):
+    source.set("wal_sender_timeout = '500ms'")
+    source.insert(1, 10_000, width=1900)
+    replica = Replica()
+    async with source.stream(proxy.dsn, snapshot=not requested) as stream:
+        if requested:
+            stream.request_snapshot("items")
+        replica.apply(await take(stream, 2))
+        proxy.freeze()
+        source.sql("DELETE FROM items WHERE id > 10")
+        replica.apply(await take_until(stream, is_load_end))
+    replica.check(source)
+    await until(lambda: source.slots() == [source.slot])
+
+
+@pytest.mark.postgres(15)
+async def test_a_load_that_is_silent_because_it_scans_is_left_alone(source):
+    # A filter that is slow, and passes no row.
+    slow = "md5(repeat(name, 2000000)) = ''"
+    source.sql(f"CREATE PUBLICATION pub FOR TABLE items WHERE ({slow}) WITH (publish = 'insert')")
+    source.insert(1, 40, width=10)
+    source.set("wal_sender_timeout = '150ms'")
+    async with source.stream(snapshot=True) as stream:
+        assert [event.op for event in await take(stream, 2)] == [Op.SNAPSHOT, Op.SNAPSHOT_END]
+        assert stream.statistics().reconnects == 0

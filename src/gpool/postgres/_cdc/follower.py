@@ -105,16 +105,16 @@ class Follower:
         # The stream stands still until the load's point is known, so it cannot be past it.
         loads, tables = self._loads, self._loads.requested.copy()
         slot = f"{self._config.slot[:40]}_load_{secrets.token_hex(8)}"
-        link = (await Server.connect(self._server.connector)).link
+        server = await Server.connect(self._server.connector)
         try:
-            load = await Load.begin(link, self._config, slot, tables)
+            load = await Load.begin(server, self._config, slot, tables)
             self._sequencer.limit = load.lsn
             self.sender.report(ask=True)
             await self._read_to_limit()
             await load.run(self._feed, loads.progress)
             del loads.requested[: len(tables)]
         finally:
-            await close(link)
+            await close(server.link)  # noqa: ASYNC102 - shields itself
 
     async def _keep_time(self) -> None:
         period = self._config.standby_interval

@@ -5,10 +5,15 @@ before `lsn` are in the rows; a stream that goes on from `lsn` brings all the ot
 """
 
 import hashlib
-from collections.abc import Collection
+import json
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
+import trio
 from psycopg import errors
+from psycopg.pq.abc import PGresult
 
 from ..._errors import InvalidConfigError
 from ...cdc import LSN, Column, Event, Op
@@ -18,8 +23,10 @@ from .._sql.names import TableName, quote
 from .._wire.link import Link, check
 from . import slots
 from .options import Config
-from .server import query, version_of
+from .server import Server, ordinary_link, query, version_of
 from .values import Convert, converter, split_copy_line
+
+T = TypeVar("T")
 
 # Row filters and column lists are read as JSON, because 14 has no such columns.
 _TABLES = """
@@ -41,6 +48,13 @@ JOIN pg_namespace n ON n.nspname = t.schemaname
 JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, t.tablename)
 WHERE t.pubname = {} ORDER BY 2, 3
 """
+
+_LOADER = """
+FROM pg_replication_slots s JOIN pg_stat_activity a ON a.pid = s.active_pid
+WHERE s.slot_name = {} AND a.pid = {}
+"""
+_IS_WORKING = f"SELECT 1 {_LOADER} AND a.wait_event_type IS DISTINCT FROM 'Client'"
+_TERMINATE = f"SELECT pg_terminate_backend(a.pid) {_LOADER}"
 
 
 class StartOver(Exception):
@@ -77,17 +91,22 @@ def temporary_name(slot: str) -> str:
 
 @dataclass
 class Load:
-    link: Link
+    server: Server
     slot: str
     lsn: int
     typed: bool
     tables: dict[TableName, _Table] = field(repr=False)
 
+    @property
+    def link(self) -> Link:
+        return self.server.link
+
     @classmethod
     async def begin(
-        cls, link: Link, config: Config, slot: str, only: Collection[TableName] = ()
+        cls, server: Server, config: Config, slot: str, only: Collection[TableName] = ()
     ) -> "Load":
         """Take the snapshot and lock the tables. After an error, the link is of no more use."""
+        link = server.link
         try:
             tables = await _list_tables(link, config.publication, only)
             await query(link, "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
@@ -106,20 +125,21 @@ class Load:
         except errors.InsufficientPrivilege as error:
             error.add_note("A load needs SELECT on every table, and BYPASSRLS under row security.")
             raise
-        return cls(link, slot, int(LSN(lsn)), config.typed, tables)
+        return cls(server, slot, int(LSN(lsn)), config.typed, tables)
 
     async def run(self, feed: Feed, progress: Progress) -> None:
         """Put the whole load into `feed`, as one transaction."""
         try:
             for name, table in self.tables.items():
-                [(plan,)] = await query(self.link, f"EXPLAIN (FORMAT JSON) {table.select}")
+                explained = await self._execute(f"EXPLAIN (FORMAT JSON) {table.select}")
+                [plan] = json.loads(explained.get_value(0, 0) or b"")
                 await feed.wait_for_room()
                 feed.put([new_event(Op.SNAPSHOT, table.subject, at=feed.ledger.latest)])
                 progress.unfinished.add(name)
                 progress.table, progress.rows = str(name), 0
-                progress.estimate = int(plan[0]["Plan"]["Plan Rows"])
+                progress.estimate = int(plan["Plan"]["Plan Rows"])
                 await self._copy(table, feed, progress)
-            await query(self.link, "COMMIT")
+            await self._execute("COMMIT")
             await feed.wait_for_room()
             feed.put([new_mark(Op.SNAPSHOT_END, self.lsn)])
             progress.unfinished.clear()
@@ -129,20 +149,42 @@ class Load:
     async def _copy(self, table: _Table, feed: Feed, progress: Progress) -> None:
         link, convert = self.link, None
         if self.typed:  # A result describes a domain as its base type.
-            [result] = await link.execute(f"{table.select} LIMIT 0".encode())
+            result = await self._execute(f"{table.select} LIMIT 0")
             columns = enumerate(table.subject.columns)
             convert = converter((column.name, result.ftype(i)) for i, column in columns)
-        await link.execute(f"COPY ({table.select}) TO STDOUT".encode())
+        await self._execute(f"COPY ({table.select}) TO STDOUT")
         while True:
             await feed.wait_for_room()
             events, status = self._take_rows(table.subject, convert, feed)
             feed.put(events)
             progress.rows += len(events)
             if status < 0:
-                check(await link.collect())
+                check(await self._watching(link.collect))
                 return
             if status == 0:
-                await link.read()
+                await self._watching(link.read)
+
+    async def _execute(self, sql: str) -> PGresult:
+        self.link.pgconn.send_query(sql.encode())
+        return check(await self._watching(self.link.collect))[0]
+
+    async def _watching(self, wait: Callable[[], Awaitable[T]]) -> T:
+        """Wait on the link. A scan may rightly be silent, so ask what the backend is doing."""
+        stuck = False
+        while True:
+            with trio.move_on_after(self.server.sender_timeout):
+                return await wait()
+            if stuck:  # It was gone or waiting for us, and still nothing came.
+                await self._ask(_TERMINATE)  # Frees its slot and locks for the next try.
+                raise errors.OperationalError("the link went silent during a load")
+            stuck = await self._ask(_IS_WORKING) is False
+
+    async def _ask(self, sql: str) -> bool | None:
+        """Say whether a query about this load's backend finds it, or `None` if it cannot run."""
+        with trio.move_on_after(self.server.sender_timeout), suppress(Exception):  # Or a hook's.
+            async with ordinary_link(self.server.connector) as link:
+                return bool(await query(link, sql, self.slot, str(self.link.backend_pid)))
+        return None
 
     def _take_rows(
         self, subject: Subject, convert: Convert | None, feed: Feed

@@ -16,7 +16,7 @@ from .._wire.connect import Connector
 OPERATIONS = ("insert", "update", "delete", "truncate")
 
 # Outside a stream a link may rightly be silent for hours (a load, a wait for a lock or for
-# a new slot), so only TCP can tell that the server has vanished. This takes it a minute.
+# a new slot), so TCP has to tell that the server has vanished. This takes it a minute.
 _DEFAULT_PARAMS = {
     "fallback_application_name": "gpool",
     "keepalives_idle": "30",

@@ -80,7 +80,7 @@ class Reader:
                 with trio.move_on_after(CLEANUP_TIMEOUT, shield=True):
                     await self._confirm_last()
             finally:
-                await self._hang_up()
+                await self._hang_up()  # noqa: ASYNC102 - shields itself
                 self.finished.set()
 
     async def close(self) -> None:
@@ -214,7 +214,7 @@ class Reader:
         if rival := await slots.find(server.link, temporary):
             raise slots.in_use(name, rival.status.active_pid)
         try:
-            load = await Load.begin(server.link, self._config, temporary)
+            load = await Load.begin(server, self._config, temporary)
             if await slots.find(server.link, name):  # Another loader has just finished.
                 raise StartOver
             if not self._started.is_set():

@@ -27,7 +27,6 @@ from .sequencer import Sequencer
 from .server import Server, ordinary_link
 
 _status = struct.Struct("!cQQQq?").pack
-_DEFAULT_TIMEOUT = 60.0
 _PROBE_PERIOD = 3.0
 
 
@@ -42,7 +41,7 @@ class Sender:
         self._server = server
         self._config = config
         self._feed = feed
-        self._timeout = server.sender_timeout or _DEFAULT_TIMEOUT
+        self._timeout = server.sender_timeout
         self.interval = min(config.standby_interval, self._timeout / 3)
         self._unanswered: int | None = None  # Ticks spent in this wait for input, if in one.
         self._dropped: str | None = None

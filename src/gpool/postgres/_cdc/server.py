@@ -15,6 +15,7 @@ from .._wire.connect import Connector
 from .._wire.link import Link
 
 CLEANUP_TIMEOUT = 5.0
+_DEFAULT_SENDER_TIMEOUT = 60.0
 
 _PINNED = {
     # Values are sent as text, in the link's own formats.
@@ -83,14 +84,14 @@ async def close(link: Link) -> None:
 async def ordinary_link(connector: Connector) -> AsyncIterator[Link]:
     """Connect for one job. Jobs are rare, and a link that is not kept cannot go stale."""
 
-    async def set_up(link: Link) -> Link:
+    async def set_up(link: Link) -> Link:  # noqa: ASYNC124
         return link
 
     link = await connector.connect(set_up)
     try:
         yield link
     finally:
-        await close(link)
+        await close(link)  # noqa: ASYNC102 - shields itself
 
 
 def same_host(connector: Connector, link: Link) -> Connector:
@@ -108,7 +109,7 @@ class Server:
     system_id: str
     timeline: int
     wal_end: int
-    sender_timeout: float
+    sender_timeout: float  # Also how long a silence may last, so never 0.
     is_standby: bool
 
     @classmethod
@@ -126,7 +127,7 @@ class Server:
             if is_standby:
                 require_version(link, 16, "decoding on a standby")
             [(system_id, timeline, end, _)] = await query(link, "IDENTIFY_SYSTEM")
-            here = same_host(connector, link)
+            here, timeout = same_host(connector, link), timeout or _DEFAULT_SENDER_TIMEOUT
             return cls(link, here, system_id, timeline, int(LSN(end)), timeout, is_standby)
 
         params = connector.params | {"replication": "database"}

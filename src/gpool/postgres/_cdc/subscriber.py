@@ -43,7 +43,7 @@ async def _open(config: Config) -> AsyncIterator["Subscriber"]:
                 await subscriber._read_tables()
             yield subscriber
         finally:
-            await subscriber._close()
+            await subscriber._close()  # noqa: ASYNC102 - shields itself
 
 
 class Subscriber(cdc.Subscriber):
@@ -106,11 +106,11 @@ class Subscriber(cdc.Subscriber):
                 await reader.wait_until_started()
             except ConnectError:
                 # Under wal_level=minimal, a replication link is refused before it can ask.
-                await self._call(self._config.source, require_logical)
+                await self._call(self._config.source, require_logical)  # noqa: ASYNC120
                 raise
             yield FedStream(reader.feed, reader, manual_ack=request.manual_ack)
         finally:
-            await reader.close()
+            await reader.close()  # noqa: ASYNC102 - shields itself
 
     async def aclose(self) -> None:
         await self._close()
