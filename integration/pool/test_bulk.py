@@ -244,3 +244,24 @@ async def test_copy_in_names_its_misuse(pool, items):
     with pytest.raises(psycopg.ProgrammingError, match="FROM STDIN"):
         await pool.copy_in("COPY items TO STDOUT", [])
     assert await pool.copy_in("COPY items FROM STDIN", b"1\ta\n") == 1
+
+
+async def test_copy_in_refuses_a_second_copy(pool, admin, items):
+    with pytest.raises(psycopg.ProgrammingError, match="one COPY"):
+        await pool.copy_in("COPY items FROM STDIN; COPY items FROM STDIN", [b"1\ta\n"])
+    await at_rest(pool)
+    assert count(admin, "items") == 0
+
+
+async def test_a_null_does_not_take_the_type_of_the_row_before(pool):
+    result = await pool.executemany("SELECT coalesce($1, $2)", [(1, "0"), (None, "007")])
+    assert result.rows == [(1,), ("007",)]
+
+
+async def test_a_result_that_cannot_be_loaded_says_that_the_work_was_done(pool, admin):
+    admin.execute("CREATE TABLE t (day date)")
+    sql = "INSERT INTO t VALUES ($1) RETURNING day"
+    for call, argument in [(pool.executemany, [("infinity",)] * 3000), (pool.fetchval, "infinity")]:
+        with pytest.raises(psycopg.DataError, match="statement ran"):
+            await call(sql, argument)
+    assert count(admin, "t") == 3001

@@ -146,3 +146,41 @@ async def test_with_the_cache_on_the_error_names_the_option(pgbouncer):
             for _ in range(20):
                 await pool.fetchval("SELECT $1", 1)
         assert "statement_cache_capacity=0" in str(caught.value)
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_each_search_path_has_statements_of_its_own(dsn, admin, mode):
+    for schema, kind in [("public", "text"), ("a", "int"), ("b", "text")]:
+        admin.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
+        admin.execute(f"CREATE TABLE {schema}.t (v {kind}, tags text[])")
+
+    def store(x):
+        return x.fetchval("INSERT INTO t VALUES ($1, $2) RETURNING v", "007", ["x"])
+
+    async with gpool.open_pool(dsn, max_conns=1, **MODES[mode]) as pool:
+        for schema, expected in [("a", 7), ("b", "007"), ("a", 7)]:
+            async with pool.transaction(settings={"search_path": schema}) as tx:
+                assert await store(tx) == expected
+            assert await store(pool) == "007"
+        async with pool.transaction() as tx:
+            async with tx.transaction(settings={"search_path": "a"}) as savepoint:
+                assert await store(savepoint) == 7
+                await savepoint.rollback()
+            assert await store(tx) == "007"
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_a_type_that_is_made_again_is_described_again(dsn, admin, mode):
+    async with gpool.open_pool(dsn, max_conns=1, **MODES[mode]) as pool:
+        for _ in range(2):
+            admin.execute("DROP TABLE IF EXISTS t; DROP TYPE IF EXISTS mood")
+            admin.execute("CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE t (m mood, ms mood[])")
+            assert (await pool.execute("INSERT INTO t VALUES ($1, $2)", "ok", ["ok"])).rowcount == 1
+
+
+async def test_a_leases_encoding_is_not_passed_on(dsn):
+    async with gpool.open_pool(dsn, max_conns=1) as pool:
+        async with pool.acquire() as conn:
+            await conn.execute("SET client_encoding = 'LATIN1'")
+            assert await conn.fetchval("SELECT $1::text", "é") == "é"
+        assert await pool.fetchrow("SELECT chr(233), length($1)", "Ã©") == ("é", 2)

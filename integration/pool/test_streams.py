@@ -7,7 +7,7 @@ import trio
 import gpool
 
 from ..support.waiting import until
-from .helpers import at_rest, backends, sleeping
+from .helpers import at_rest, backends, cancel_once, sleeping
 
 ENDLESS = "SELECT generate_series(1, 1e12::int8)"
 
@@ -144,3 +144,16 @@ async def test_copy_out_left_early_fails_its_savepoint_only(pool):
             async with tx.transaction(), tx.copy_out(f"COPY ({ENDLESS}) TO STDOUT") as chunks:
                 await anext(chunks)
         assert await tx.fetchval("SELECT 1") == 1
+
+
+async def test_a_cursor_whose_fetch_was_cancelled_skips_no_rows(pool, admin):
+    async def read_in_a_savepoint():
+        async with tx.transaction():
+            async for _ in rows:
+                pass
+
+    slow = "SELECT n, pg_sleep(CASE n WHEN 600 THEN 10 END) FROM generate_series(1, 1500) n"
+    async with pool.transaction() as tx, tx.query(slow) as rows:
+        await cancel_once(lambda: sleeping(admin), read_in_a_savepoint)
+        with pytest.raises(gpool.RowsClosedError):
+            await anext(rows)

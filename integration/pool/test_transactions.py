@@ -1,6 +1,7 @@
 import psycopg
 import pytest
 import trio
+import trio.testing
 
 import gpool
 
@@ -223,3 +224,56 @@ async def test_a_savepoint_left_under_another_tasks_feet_fails_the_transaction(p
                     await nursery.start(second, tx)
             first_left.set()
     assert ids(admin) == []
+
+
+@pytest.mark.parametrize("ending", ["COMMIT", "ROLLBACK"])
+@pytest.mark.parametrize("goes_on", [False, True])
+async def test_a_transaction_that_sql_ended_is_noticed(pool, admin, items, ending, goes_on):
+    with pytest.raises(gpool.TransactionClosedError, match="in the SQL"):
+        async with pool.transaction() as tx:
+            await tx.execute(ending)
+            if goes_on:
+                await tx.execute(INSERT, 1)
+    assert ids(admin) == []
+
+
+async def test_a_statement_that_waits_out_its_transaction_does_not_autocommit(proxy, admin, items):
+    async def latecomer(tx):
+        with pytest.raises(gpool.TransactionClosedError):
+            await tx.execute(INSERT, 1)
+
+    async with gpool.open_pool(proxy.dsn) as pool, pool.acquire() as conn:
+        async with trio.open_nursery() as nursery:
+            with pytest.raises(KeyError):
+                async with conn.transaction() as tx:
+                    async with tx.query("SELECT 1"):
+                        proxy.delay = 0.05  # Closing the cursor keeps the next statement waiting.
+                    nursery.start_soon(latecomer, tx)
+                    await trio.testing.wait_all_tasks_blocked()
+                    raise KeyError
+    assert ids(admin) == []
+
+
+async def test_a_rollback_during_another_tasks_commit_is_refused(pool, admin, slow_commits):
+    async with pool.transaction() as tx, trio.open_nursery() as nursery:
+        await tx.execute(INSERT, 1)
+        nursery.start_soon(tx.commit)
+        await until(lambda: backends(admin, "wait_event = 'advisory'"))
+        with pytest.raises(trio.BusyResourceError):
+            await tx.rollback()
+        admin.execute("SELECT pg_advisory_unlock(1)")
+    assert ids(admin) == [1]
+
+
+async def test_a_savepoint_cancelled_before_it_begins_spares_its_transaction(pool, admin, items):
+    async def nap(tx):
+        async with tx.transaction():
+            await tx.execute("SELECT pg_sleep(10)")
+
+    async with pool.transaction() as tx:
+        async with tx.query("SELECT 1"):
+            pass  # Leaves a clean-up for the savepoint to wait for.
+        with trio.move_on_after(0):
+            await nap(tx)
+        await tx.execute(INSERT, 1)
+    assert ids(admin) == [1]

@@ -13,7 +13,7 @@ def run_sql(conninfo, sql, *args):
     """Run one statement on a connection of its own, and return its rows, if it has any."""
     with psycopg.connect(conninfo, autocommit=True, application_name="admin") as conn:
         cursor = conn.execute(sql, args or None)
-        return cursor.fetchall() if cursor.description else None
+        return cursor.fetchall() if cursor.description is not None else None
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def _convert(loaders: Iterable[tuple[str, Callable[[Buffer], Any]]], row: Values
         if (text := row.get(name)) is not None:
             try:  # noqa: SIM105 - `suppress` would double the cost of a value.
                 row[name] = load(text.encode())
-            except (psycopg.DataError, ArithmeticError, LookupError, ValueError, RecursionError):
+            except Exception:  # Loaders raise all kinds.
                 pass  # Python cannot hold it, as with `infinity`, so it stays text.
 
 

@@ -97,14 +97,24 @@ async def send_unnamed(session: Session, sql: str, args: Sequence[Any]) -> State
         await understand(session, statement, deferred)
         fill_in(session, statement, args, values, deferred)
     session.listened |= statement.listens
-    send(session, statement, values, formats)
+    send(session, statement, values, formats, deferred)
     return statement
 
 
-def send(session: Session, statement: Statement, values: Values, formats: Any) -> None:
+def send(
+    session: Session, statement: Statement, values: Values, formats: Any, deferred: Sequence[int]
+) -> None:
     if statement.name:
         session.pgconn.send_query_prepared(statement.name, values, formats, statement.binary)
     else:
-        # Described types are sent back, so that a changed column gives an error, not `{}`.
-        types = statement.parameter_types or statement.key[1]
+        types = declared_types(statement, deferred)
         session.pgconn.send_query_params(statement.text, values, types, formats)
+
+
+def declared_types(statement: Statement, deferred: Sequence[int]) -> Sequence[int]:
+    """A list or dict names the type that it was made for, so a changed column gives an error."""
+    types = list(statement.key[1])
+    if described := statement.parameter_types:
+        for at in deferred:
+            types[at] = described[at]
+    return types

@@ -10,6 +10,8 @@ from . import sqltext
 
 Key = tuple[str, tuple[int, ...]]
 
+_FIND_TABLES = ("search_path", "role", "session_authorization")  # The last two through "$user".
+
 
 class Statement:
     """SQL with one set of argument types."""
@@ -22,12 +24,14 @@ class Statement:
         "listens",
         "name",
         "parameter_types",
+        "place",
         "planned_for",
         "text",
     )
 
-    def __init__(self, key: Key, name: bytes) -> None:
+    def __init__(self, key: Key, name: bytes, place: object) -> None:
         sql, types = self.key = key
+        self.place = place  # Its key in the cache.
         self.text = sqltext.encode(sql)
         sqltext.check_arguments(sql, len(types))
         self.listens = sqltext.may_listen(sql)
@@ -50,10 +54,12 @@ class Epoch:
 class StatementCache:
     def __init__(self, named: int, unnamed: int, epoch: Epoch) -> None:
         self.to_close: list[bytes] = []  # Closed along with the next one that is prepared.
+        # Under another search path the same SQL names other columns, and infers other types.
+        self.namespace: object = None
         self._named_capacity = named
         self._unnamed_capacity = unnamed
-        self._named: OrderedDict[Key, Statement] = OrderedDict()
-        self._unnamed: OrderedDict[Key, Statement] = OrderedDict()
+        self._named: OrderedDict[object, Statement] = OrderedDict()
+        self._unnamed: OrderedDict[object, Statement] = OrderedDict()
         self._epoch = epoch
         self._epoch_seen = epoch.number
 
@@ -64,19 +70,31 @@ class StatementCache:
             entries, capacity = self._named, self._named_capacity
         else:
             entries, capacity = self._unnamed, self._unnamed_capacity
-        if statement := entries.get(key):
-            entries.move_to_end(key)
+        place = key if self.namespace is None else (key, self.namespace)
+        if statement := entries.get(place):
+            entries.move_to_end(place)
             return statement
         # Random, so that behind a pooler no client can run another's statement by its name.
         name = b"gpool_" + secrets.token_hex(8).encode() if named else b""
-        entries[key] = statement = Statement(key, name)
+        entries[place] = statement = Statement(key, name, place)
         if len(entries) > capacity:
             self.forget(next(iter(entries.values())))
         return statement
 
+    def enter_transaction(self, settings: dict[str, str], nested: bool) -> None:
+        path = [(name, value) for name, value in settings.items() if name.lower() in _FIND_TABLES]
+        if path:
+            self.namespace = object() if nested else tuple(path)
+
+    def leave_transaction(self, nested: bool) -> None:
+        if not nested:
+            self.namespace = None
+        elif type(self.namespace) is object:  # A savepoint set the path, and it may have reverted.
+            self.namespace = object()
+
     def forget(self, statement: Statement) -> None:
         entries = self._named if statement.name else self._unnamed
-        if entries.pop(statement.key, None) and statement.name:
+        if entries.pop(statement.place, None) and statement.name:
             self.to_close.append(statement.name)
 
     def clear(self) -> None:

@@ -12,7 +12,6 @@ from psycopg.adapt import AdaptersMap
 from psycopg.types import TypeInfo
 from trio.lowlevel import checkpoint_if_cancelled, current_task, enable_ki_protection
 
-from ..._errors import TransactionAbortedError
 from ..._notification import Notification
 from ..._pooling.core import Core
 from ..._pooling.slot import Slot
@@ -152,27 +151,28 @@ class Connection(Executor):
         if self._released or self._slot.fate is not None:
             raise diagnosis.gone(self._core, self._slot)
 
-    async def _enter(self) -> None:
-        """Get the session to oneself, until `_leave`. A checkpoint only if it must wait."""
+    def _check_free(self) -> None:
         self._check_lent()
         if self._busy:
             raise trio.BusyResourceError(
                 "this connection is in use, by another task or by a query or copy_out block "
                 "that is still open. Give each its own: pool.acquire(), or pool.fetch()"
             )
+
+    async def _enter(self, cancel_dooms: bool = True) -> None:
+        """Get the session to oneself, until `_leave`. A checkpoint only if it must wait."""
+        self._check_free()
         self._core.leases.assign(self._slot, current_task())
         self._busy = True
+        level = self._transactions[-1] if self._transactions else None
         try:
             if self._is_recovering():
                 await self._recovered()
                 self._check_lent()
-            if self._transactions and self._transactions[-1]._doomed:
-                raise TransactionAbortedError(
-                    "a statement was cancelled or abandoned part-way, so this transaction can "
-                    "only be rolled back. To survive that, run it in a savepoint: tx.transaction()"
-                )
+            if level is not None:
+                level._check_usable()
         except BaseException as error:
-            if self._transactions and isinstance(error, trio.Cancelled):
+            if level and level._open and cancel_dooms and isinstance(error, trio.Cancelled):
                 self._doom()
             self._leave()
             raise

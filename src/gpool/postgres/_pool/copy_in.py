@@ -15,7 +15,7 @@ import trio
 from ..._errors import InvalidConfigError
 from .._sql import oneshot
 from .._sql.names import TableName, quote
-from .._wire.link import COPY_IN, check
+from .._wire.link import COPY_IN, COPYING, check
 from . import containers
 from .copy_rows import BINARY_HEADER, BINARY_TRAILER, BinaryRows, Misfit, TextRows
 from .outcome import await_outcome
@@ -162,7 +162,10 @@ async def _finish(session: Session, buffer: bytearray, commits: bool) -> int:
     session.pgconn.put_copy_end()
 
     async def answer() -> int:
-        return check(await session.link.collect())[0].command_tuples or 0
+        results = check(await session.link.collect())
+        if results[-1].status in COPYING:
+            raise psycopg.ProgrammingError("copy_in takes one COPY statement")
+        return results[0].command_tuples or 0
 
     return await await_outcome(session, answer, commits=commits, interrupt=True)
 

@@ -78,6 +78,7 @@ class PostgresDriver:
     async def clean(self, session: Session) -> None:
         if session.in_transaction:
             await session.link.execute(b"ROLLBACK")
+        session.statements.leave_transaction(nested=False)
         if session.listened:
             await session.unlisten_all()
         if session.pgconn.parameter_status(b"client_encoding") != b"UTF8":

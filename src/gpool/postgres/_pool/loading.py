@@ -14,6 +14,8 @@ from ..._rows import Result, Row, row_maker
 Names = tuple[str, ...] | None  # None if they must be read from the result.
 Load = Callable[[Transformer, PGresult, Names, Any], Any]
 
+_RAN = "The statement ran, and this error does not undo it: only its result could not be loaded."
+
 # Types whose stock loaders, named here, give equal values from text and from binary.
 _SAME_IN_BINARY = {
     psycopg.postgres.types[name].oid: (f"{text}Loader", f"{binary}BinaryLoader")
@@ -62,6 +64,9 @@ def all_rows(transformer: Transformer, result: PGresult, names: Names, into: Any
     transformer.set_pgresult(result)  # Picks loaders by this result's own types.
     try:
         return transformer.load_rows(0, count, row_maker(into, names or column_names(result)))
+    except Exception as error:
+        error.add_note(_RAN)
+        raise
     finally:
         transformer.set_pgresult(None)
 
@@ -72,6 +77,9 @@ def first_row(transformer: Transformer, result: PGresult, names: Names, into: An
     transformer.set_pgresult(result)
     try:
         return transformer.load_row(0, row_maker(into, names or column_names(result)))
+    except Exception as error:
+        error.add_note(_RAN)
+        raise
     finally:
         transformer.set_pgresult(None)
 
@@ -80,7 +88,11 @@ def first_value(transformer: Transformer, result: PGresult, names: Names, into: 
     if not result.ntuples or not result.nfields or (data := result.get_value(0, 0)) is None:
         return None
     format = Format.BINARY if result.binary_tuples else Format.TEXT
-    return transformer.get_loader(result.ftype(0), format).load(data)
+    try:
+        return transformer.get_loader(result.ftype(0), format).load(data)
+    except Exception as error:
+        error.add_note(_RAN)
+        raise
 
 
 def summary(transformer: Transformer, result: PGresult, names: Names, into: Any = Row) -> Result:

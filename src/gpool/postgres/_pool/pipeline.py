@@ -30,15 +30,23 @@ _CONTROL = -(2**62)  # In `_pending`: BEGIN or COMMIT.
 async def executemany(session: Session, sql: str, rows: Iterable[Sequence[object]]) -> Result:
     count, last = 0, None
     returned: list[Row] = []
+    unloadable: list[Exception] = []
 
     def add(result: PGresult) -> None:
         nonlocal count, last
         count += result.command_tuples or 0
         last = result
-        if result.ntuples:
-            returned.extend(loading.all_rows(session.converter.transformer(), result, None, Row))
+        if result.ntuples and not unloadable:
+            try:
+                returned.extend(
+                    loading.all_rows(session.converter.transformer(), result, None, Row)
+                )
+            except Exception as error:  # COMMIT may have been sent, so see it through.
+                unloadable.append(error)
 
     await _Pipeline(session, add, "row").run(zip(repeat(sql), rows))
+    if unloadable:
+        raise unloadable[0]
     status = (last.command_status or b"").decode() if last else ""
     if status[-1:].isdigit():
         status = f"{status.rpartition(' ')[0]} {count}"
@@ -117,8 +125,9 @@ class _Pipeline:
     ) -> Statement:
         """Make the server's unnamed statement one that takes these arguments."""
         session = self._session
-        if parsed is not None and parsed.key[0] == sql and len(parsed.key[1]) == len(types):
-            # NULL fits any type, so it need not cost a Parse.
+        same = parsed is not None and parsed.key[0] == sql and len(parsed.key[1]) == len(types)
+        if parsed is not None and same and sqltext.is_plain_insert(sql):
+            # A NULL need not cost a Parse here, where its type cannot sway another argument's.
             previous = zip(parsed.key[1], types, args, strict=True)
             types = tuple([old if arg is None else new for old, new, arg in previous])
         statement = parsed
@@ -137,7 +146,9 @@ class _Pipeline:
                 self._control(b"BEGIN")
             self._begun = True
             session.listened |= statement.listens
-            self._pgconn.send_prepare(b"", statement.text, statement.parameter_types or types)
+            self._pgconn.send_prepare(
+                b"", statement.text, binding.declared_types(statement, deferred)
+            )
             self._pending.append(statement)
         return statement
 

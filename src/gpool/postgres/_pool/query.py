@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import psycopg
+import trio
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 
@@ -63,7 +64,11 @@ class QueryRows(Stream[Any]):
             await conn._call(self._fetch, CONTINUED)
 
     async def _fetch(self, session: Session) -> None:
-        [result] = await session.link.execute(b"FETCH %d %s" % (_ROWS_PER_FETCH, self._cursor))
+        try:
+            [result] = await session.link.execute(b"FETCH %d %s" % (_ROWS_PER_FETCH, self._cursor))
+        except trio.Cancelled:
+            self._closed = True  # A rollback to a savepoint does not move the cursor back.
+            raise
         self._take(session, result)
         self._exhausted = result.ntuples < _ROWS_PER_FETCH
 

@@ -1,6 +1,7 @@
 """What gpool reads from SQL before sending it. It never rewrites any."""
 
 import re
+from functools import lru_cache
 
 import psycopg
 from psycopg import abc
@@ -15,6 +16,11 @@ CONTINUED = Composed([])
 
 _MAX_PARAMETERS = 65535
 _LISTEN = re.compile(r"\blisten\b", re.IGNORECASE)
+_PLAIN_INSERT = re.compile(
+    r"""\s*+ INSERT \s++ INTO \s++ [\w."]++ \s*+ (?:\( [\w\s",]++ \))? \s*+
+    VALUES \s*+ \( [\s$\d,]++ \) \s*+ (?: (?:ON\s++CONFLICT|RETURNING) [^$]*+ | ;? \s*+ )""",
+    re.VERBOSE | re.IGNORECASE,
+)
 _COMMENT_MARK = re.compile(r"/\*|\*/")
 _TOKEN = re.compile(
     r"""
@@ -58,6 +64,12 @@ def encode(sql: str) -> bytes:
 def may_listen(sql: str) -> bool:
     """Errs towards yes, which costs only an UNLISTEN. A DO block has no LISTEN tag to go by."""
     return _LISTEN.search(sql) is not None
+
+
+@lru_cache(maxsize=16)
+def is_plain_insert(sql: str) -> bool:
+    """Whether each placeholder is, by itself, the value of a column. Errs towards no."""
+    return _PLAIN_INSERT.fullmatch(sql) is not None
 
 
 def check_arguments(sql: str, count: int) -> None:

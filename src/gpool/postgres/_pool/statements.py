@@ -46,7 +46,7 @@ async def run(
             statement.planned_for = transformer
         if statement.listens:
             session.listened = True
-        binding.send(session, statement, values, formats)
+        binding.send(session, statement, values, formats, deferred)
         result = (await session.link.collect())[-1]
         if result.status in _SUCCEEDED:
             return load(transformer, result, statement.column_names, into)
@@ -67,6 +67,8 @@ def failure(session: Session, statement: Statement | None, result: PGresult) -> 
         session.statements.clear_everywhere()
         if error.sqlstate == "26000":
             error.args = (f"{error}\n{_POOLER_HINT}",)
+    elif error.sqlstate == "XX000":  # As when a described type has been dropped.
+        session.statements.clear_everywhere()
     elif (error.sqlstate or "").startswith(("22", "42")):
         session.statements.forget(statement)  # Its inferred types may be those of an old schema.
     return error
@@ -74,6 +76,9 @@ def failure(session: Session, statement: Statement | None, result: PGresult) -> 
 
 def _is_stale(statement: Statement, error: psycopg.Error) -> bool:
     """Whether the server refused our prepared statement, and so ran none of it."""
+    if error.sqlstate == "XX000":  # A parameter's type is gone, and binding comes before running.
+        oid = (error.diag.message_primary or "").rpartition(" ")[2]
+        return oid in map(str, statement.parameter_types or ())
     if not statement.name:
         return False
     if error.sqlstate == "26000":

@@ -94,7 +94,9 @@ class Stream(AsyncWithOnly, ABC, Generic[T]):
     async def _refill(self) -> None:
         conn = self._conn
         if self._closed or conn is None:
-            raise RowsClosedError("these results are closed: read them inside their block")
+            raise RowsClosedError(
+                "these results are closed: their block has ended, or a read failed part-way"
+            )
         if self._reading:
             raise trio.BusyResourceError("another task is reading these results")
         self._reading = True

@@ -40,6 +40,20 @@ class Transaction(Executor):
         if not self._open:
             raise TransactionClosedError("the transaction has been committed or rolled back")
 
+    def _check_usable(self) -> None:
+        """Refuse a statement that would otherwise run in no transaction, or in a broken one."""
+        self._check_open()
+        if self._doomed:
+            raise TransactionAbortedError(
+                "a statement was cancelled or abandoned part-way, so this transaction can "
+                "only be rolled back. To survive that, run it in a savepoint: tx.transaction()"
+            )
+        if not self._conn._session.in_transaction:
+            raise TransactionClosedError(
+                "a COMMIT or ROLLBACK in the SQL has ended this transaction: call tx.commit() or "
+                "tx.rollback() instead, or run such a script outside a transaction block"
+            )
+
     def _call(  # type: ignore[override]  # Returns the connection's coroutine, to save a frame.
         self, operation: Callable[..., Awaitable[T]], sql: Query, *args: Any
     ) -> Awaitable[T]:
@@ -94,7 +108,7 @@ class Transaction(Executor):
     async def rollback(self) -> None:
         """Roll back now. If cancelled, this returns at once and the pool finishes the job."""
         self._check_open()
-        self._conn._check_lent()
+        self._conn._check_free()
         self._owe_rollback()
         await trio.lowlevel.checkpoint()
         await self._conn._recovered()
@@ -118,6 +132,8 @@ class Transaction(Executor):
 
     def _close(self) -> None:
         levels = self._conn._transactions
+        if self._open and self._conn._is_lent():
+            self._conn._session.statements.leave_transaction(nested=bool(self._savepoint))
         while self._open:
             levels.pop()._open = False
 
@@ -142,13 +158,14 @@ class TransactionBlock(AsyncWithOnly):
         return self._tx
 
     async def _start(self, conn: Connection) -> Transaction:
-        await conn._enter()
+        await conn._enter(cancel_dooms=False)  # A savepoint that never began fails nothing.
         tx = None
         try:
             await checkpoint_if_cancelled()
             savepoint = conn._session.new_name() if conn._session.in_transaction else None
             statement = self._begin.statement(savepoint)
             conn._transactions.append(tx := Transaction(conn, savepoint))
+            conn._session.statements.enter_transaction(self._begin.settings, bool(savepoint))
             await self._begin.send(conn._session, statement)
             return tx
         except BaseException as error:

@@ -79,6 +79,7 @@ class Converter:
         setting = self._setting
         now = (
             self.adapters.version,
+            setting(b"client_encoding"),
             setting(b"TimeZone"),
             setting(b"DateStyle"),
             setting(b"IntervalStyle"),
