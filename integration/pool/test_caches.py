@@ -140,8 +140,9 @@ async def test_leaving_early_through_pgbouncer(pgbouncer, admin, items):
 
 async def test_with_the_cache_on_the_error_names_the_option(pgbouncer):
     async with gpool.open_pool(pgbouncer) as pool:
-        async with pool.transaction(), pool.transaction():
-            pass  # PgBouncer now has two backends, and takes them in turn.
+        async with pool.transaction() as one, pool.transaction() as other:
+            for tx in (one, other):  # PgBouncer now has two backends, and takes them in turn.
+                await tx.execute("SELECT 1")
         with pytest.raises(psycopg.errors.InvalidSqlStatementName) as caught:
             for _ in range(20):
                 await pool.fetchval("SELECT $1", 1)

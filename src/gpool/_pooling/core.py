@@ -18,7 +18,7 @@ from .driver import C, Driver
 from .maintainer import maintain
 from .slot import Reason, Slot
 from .stock import Stock
-from .waiters import Failure
+from .waiters import Failure, HeadStart
 
 
 class ForkedError(Error, RuntimeError):
@@ -36,16 +36,16 @@ class Core(Generic[C]):
         self.instruments = self.stock.instruments
         self.now = self.stock.now
         self._waiters = self.stock.waiters
-        self._pid = os.getpid()
+        self.pid = os.getpid()
         self._grace_ends = math.inf
         self._waits = 0
         self._abandoned_waits = 0
         self._time_waited = 0.0
 
     def check_process(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self.pid:
             raise ForkedError(
-                f"{self.config.label} belongs to process {self._pid}, from which this one was "
+                f"{self.config.label} belongs to process {self.pid}, from which this one was "
                 "forked: open a pool in each process, after the fork"
             )
 
@@ -60,7 +60,7 @@ class Core(Generic[C]):
     def take(self) -> Slot[C] | None:
         """Lend a connection if that needs no wait. Not a checkpoint."""
         stock, waiters = self.stock, self._waiters
-        if stock.closed or os.getpid() != self._pid:
+        if stock.closed or os.getpid() != self.pid:
             self.check_open()
         if not stock.idle or waiters.others or waiters.holders:
             return None
@@ -71,7 +71,7 @@ class Core(Generic[C]):
                 self.instruments.tell("acquired", Acquired, slot, waited=0.0)
         return slot
 
-    async def wait(self) -> Slot[C]:
+    async def wait(self, head_start: HeadStart = None) -> Slot[C]:
         """Queue for a connection, straight after `take` has found none."""
         config, leases, task = self.config, self.leases, current_task()
         holds_a_lease = task in leases.held_by
@@ -80,7 +80,7 @@ class Core(Generic[C]):
         if config.max_waiting != math.inf:
             self._check_queue_length()
         started = self.now()
-        abort = self._waiters.add(task, holds_a_lease)
+        abort = self._waiters.add(task, holds_a_lease, head_start)
         if len(leases.slots) < config.max_conns:
             self.stock.provide(started)
         got: Slot[C] | Failure
@@ -130,19 +130,18 @@ class Core(Generic[C]):
         """End a lease. `just_used` spares a check that the connection is alive."""
         if slot.fate is None:
             now = self.now()
-            self._end_lease(slot, now)
+            if self.instruments.installed:
+                self.instruments.tell("released", Released, slot, held_for=now - slot.since)
+            self.leases.remove(slot, now)
             self.stock.take_back(slot, now, just_used)
 
     def revoke(self, slot: Slot[C], reason: Reason) -> None:
         """End a lease by closing its connection, and stopping any statement on it."""
         if slot.fate is None:
-            self._end_lease(slot, self.now())
-            self.stock.retire(slot, reason)
-
-    def _end_lease(self, slot: Slot[C], now: float) -> None:
-        if self.instruments.installed:
+            now = self.now()
             self.instruments.tell("released", Released, slot, held_for=now - slot.since)
-        self.leases.remove(slot, now)
+            self.leases.remove(slot, now)
+            self.stock.retire(slot, reason)
 
     def resize(self, max_conns: int | None, min_conns: int | None) -> None:
         self.check_open()

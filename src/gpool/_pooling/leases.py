@@ -1,6 +1,7 @@
 """The ledger of lent connections."""
 
 from collections.abc import Iterable
+from math import inf
 from typing import Generic
 
 from trio.lowlevel import Task
@@ -30,24 +31,23 @@ class Leases(Generic[C]):
         slot.since = now
         slot.last_statement = None
         slot.leak_at = leak_at = now + self._leak_threshold
-        self._alarm.set(leak_at)
+        if leak_at != inf:
+            self._alarm.set(leak_at)
 
     def remove(self, slot: Slot[C], now: float) -> None:
         del self.slots[slot]
-        self._forget(slot.task)
+        if (held := self.held_by.pop(slot.task)) > 1:
+            self.held_by[slot.task] = held - 1
         self._time_held += now - slot.since
         self._sum_of_starts = self._sum_of_starts - slot.since if self.slots else 0.0
 
     def assign(self, slot: Slot[C], task: Task) -> None:
         """A lease belongs to the task that last used it."""
         if slot in self.slots and slot.task is not task:
-            self._forget(slot.task)
+            if (held := self.held_by.pop(slot.task)) > 1:
+                self.held_by[slot.task] = held - 1
             self.held_by[task] = self.held_by.get(task, 0) + 1
             slot.task = task
-
-    def _forget(self, task: Task) -> None:
-        if (held := self.held_by.pop(task)) > 1:
-            self.held_by[task] = held - 1
 
     def all_held_by(self, tasks: Iterable[Task]) -> bool:
         return sum(self.held_by.get(task, 0) for task in tasks) == len(self.slots)

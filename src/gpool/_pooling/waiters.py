@@ -7,12 +7,17 @@ cancellation. So a cancellation and a release in one tick cannot both claim it.
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 import outcome
 import trio
 from trio.lowlevel import Task
 
 from .._errors import Error
+from .slot import Slot
+
+# Called with the connection as it is handed over, a tick before its waiter runs. Must not raise.
+HeadStart = Callable[[Any], None] | None
 
 
 class Failure:
@@ -31,16 +36,18 @@ class Failure:
 class Waiters:
     def __init__(self) -> None:
         # Not plain dicts, whose first key gets slow to find after many deletions.
-        self.holders: OrderedDict[Task, None] = OrderedDict()  # These go first.
-        self.others: OrderedDict[Task, None] = OrderedDict()
+        self.holders: OrderedDict[Task, HeadStart] = OrderedDict()  # These go first.
+        self.others: OrderedDict[Task, HeadStart] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self.holders) + len(self.others)
 
-    def add(self, task: Task, holds_a_lease: bool) -> Callable[[object], trio.lowlevel.Abort]:
+    def add(
+        self, task: Task, holds_a_lease: bool, head_start: HeadStart
+    ) -> Callable[[object], trio.lowlevel.Abort]:
         """Queue `task`, and return the abort function for its `wait_task_rescheduled`."""
         queue = self.holders if holds_a_lease else self.others
-        queue[task] = None
+        queue[task] = head_start
 
         def abort(_: object) -> trio.lowlevel.Abort:
             del queue[task]
@@ -48,11 +55,13 @@ class Waiters:
 
         return abort
 
-    def wake_first(self, value: object) -> Task | None:
+    def wake_first(self, value: Slot[Any] | Failure) -> Task | None:
         queue = self.holders or self.others
         if not queue:
             return None
-        task = queue.popitem(last=False)[0]
+        task, head_start = queue.popitem(False)
+        if head_start is not None and not isinstance(value, Failure):
+            head_start(value.conn)
         trio.lowlevel.reschedule(task, outcome.Value(value))
         return task
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+import trio
+
 from ... import _options
 from ..._errors import InvalidConfigError, TransactionAbortedError
 from .._wire.link import check
@@ -21,7 +23,7 @@ class Begin:
     @staticmethod
     def of(isolation: object, read_only: object, deferrable: object, settings: object) -> "Begin":
         if isolation is read_only is deferrable is settings is None:
-            return _PLAIN
+            return PLAIN
         modes = ""
         if isolation is not None:
             level = " ".join(str(isolation).lower().replace("_", " ").split())
@@ -60,13 +62,16 @@ class Begin:
         check(results)
 
 
-_PLAIN = Begin()
+PLAIN = Begin()
 
 
 async def commit(session: Session, savepoint: bytes | None) -> None:
     async def answer() -> bytes | None:
         return check(await session.link.collect())[0].command_status
 
+    if session.begin_owed:  # The server has heard nothing of this transaction.
+        session.begin_owed = False
+        return await trio.lowlevel.cancel_shielded_checkpoint()
     session.pgconn.send_query(b"COMMIT" if savepoint is None else b"RELEASE " + savepoint)
     tag = await await_outcome(session, answer, commits=savepoint is None, interrupt=False)
     if tag == b"ROLLBACK":

@@ -20,7 +20,7 @@ from .session import Session
 Values = list[abc.Buffer | None]
 
 _AUTO = [PyFormat.AUTO] * 256
-_SCALARS = frozenset(
+SCALARS = frozenset(
     {int, str, float, bool, bytes, type(None), decimal.Decimal, uuid.UUID}
     | {datetime.datetime, datetime.date}
 )
@@ -31,7 +31,7 @@ def dump(
 ) -> tuple[Values, tuple[int, ...], Any, Sequence[int]]:
     """Return values, types, formats, and the positions left for `fill_in`, which are untyped."""
     deferred: Sequence[int] = ()
-    if not _SCALARS.issuperset(map(type, args)):
+    if not SCALARS.issuperset(map(type, args)):
         deferred = [at for at, arg in enumerate(args) if isinstance(arg, list | dict)]
         args = [None if isinstance(arg, list | dict) else arg for arg in args]
     auto = _AUTO if len(args) <= 256 else [PyFormat.AUTO] * len(args)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from os import getpid
 from typing import Any, TypeVar
 
 import psycopg
@@ -22,7 +23,7 @@ from .executor import Executor
 from .observation import observed
 from .session import Session
 from .sqltext import CONTINUED, Query
-from .statements import run_script
+from .statements import run, run_script
 from .transaction import Transaction, TransactionBlock
 
 T = TypeVar("T")
@@ -119,13 +120,15 @@ class Connection(Executor):
     @enable_ki_protection
     async def _call(self, operation: Callable[..., Awaitable[T]], sql: Query, *args: Any) -> T:
         session, slot = self._session, self._slot
-        await self._enter()
-        in_transaction = session.in_transaction
+        await self._enter(True, operation is not run)
+        in_transaction = self._transactions or session.in_transaction
         try:
             await checkpoint_if_cancelled()
             if sql is CONTINUED:
                 return await operation(session, *args)
-            slot.last_statement = sql = sqltext.render(sql, session.converter)
+            if type(sql) is not str:
+                sql = sqltext.render(sql, session.converter)
+            slot.last_statement = sql
             if self._core.instruments.installed:
                 return await observed(self._core, slot, operation, sql, args)
             return await operation(session, sql, *args)
@@ -152,15 +155,19 @@ class Connection(Executor):
             raise diagnosis.gone(self._core, self._slot)
 
     def _check_free(self) -> None:
-        self._check_lent()
+        if self._released or self._slot.fate is not None or getpid() != self._core.pid:
+            self._check_lent()
         if self._busy:
             raise trio.BusyResourceError(
                 "this connection is in use, by another task or by a query or copy_out block "
                 "that is still open. Give each its own: pool.acquire(), or pool.fetch()"
             )
 
-    async def _enter(self, cancel_dooms: bool = True) -> None:
-        """Get the session to oneself, until `_leave`. A checkpoint only if it must wait."""
+    async def _enter(self, cancel_dooms: bool = True, begin: bool = True) -> None:
+        """Get the session to oneself, until `_leave`. A checkpoint only if it must wait.
+
+        With `begin` off, the caller sees to a BEGIN that is owed.
+        """
         self._check_free()
         self._core.leases.assign(self._slot, current_task())
         self._busy = True
@@ -171,15 +178,19 @@ class Connection(Executor):
                 self._check_lent()
             if level is not None:
                 level._check_usable()
+                if begin:
+                    await self._session.begin_if_owed()
+                    level._check_open()
         except BaseException as error:
             if level and level._open and cancel_dooms and isinstance(error, trio.Cancelled):
                 self._doom()
             self._leave()
+            self._explain(error)
             raise
 
     def _leave(self) -> None:
         self._busy = False
-        if self._session.needs_recovery:
+        if self._session.owed or self._session.link.busy:
             self._recover_soon()
 
     def _doom(self) -> None:

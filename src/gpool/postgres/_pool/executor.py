@@ -14,7 +14,7 @@ from .._sql.names import Table, TableName
 from . import copy_in, pipeline
 from .begin import Begin, Isolation
 from .copy_out import CopyOut
-from .loading import all_rows, first_row, first_value, summary
+from .loading import Load, all_rows, first_row, first_value, summary
 from .options import Settings
 from .query import QueryRows
 from .sqltext import Query
@@ -40,6 +40,11 @@ class Executor(ABC):
     async def _call(self, operation: Callable[..., Awaitable[T]], sql: Query, *args: Any) -> T:
         """Return `operation(session, sql_text, *args)`, with the session to itself."""
 
+    def _run(
+        self, sql: Query, args: Sequence[object], prepare: bool, load: Load, into: Any
+    ) -> Awaitable[Any]:
+        return self._call(run, sql, args, prepare, load, into)
+
     @abstractmethod
     async def _borrow(self) -> tuple[Connection, bool]:
         """Return the connection for a block, and whether the block must release it."""
@@ -51,7 +56,7 @@ class Executor(ABC):
         """Run a statement. Without arguments `sql` may be a script; its last result is returned."""
         if not args:
             return await self._call(run_script, sql)
-        result: Result = await self._call(run, sql, args, prepare, summary, Row)
+        result: Result = await self._run(sql, args, prepare, summary, Row)
         return result
 
     async def executemany(
@@ -76,7 +81,7 @@ class Executor(ABC):
         """Return all rows, as `Row`s or as `into`: `tuple`, `dict`, or a class built by name."""
         if into is not Row:
             check_into(into)
-        return await self._call(run, sql, args, prepare, all_rows, into)
+        return await self._run(sql, args, prepare, all_rows, into)
 
     @overload
     async def fetchrow(self, sql: Query, /, *args: object, prepare: bool = True) -> Row | None: ...
@@ -90,11 +95,11 @@ class Executor(ABC):
         """Return the first row, or `None`."""
         if into is not Row:
             check_into(into)
-        return await self._call(run, sql, args, prepare, first_row, into)
+        return await self._run(sql, args, prepare, first_row, into)
 
     async def fetchval(self, sql: Query, /, *args: object, prepare: bool = True) -> Any:
         """Return the first value of the first row, or `None`."""
-        return await self._call(run, sql, args, prepare, first_value, None)
+        return await self._run(sql, args, prepare, first_value, None)
 
     @overload
     def query(

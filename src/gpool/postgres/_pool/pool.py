@@ -1,8 +1,9 @@
 """The pool, as the program sees it."""
 
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 import psycopg
@@ -15,15 +16,17 @@ from ..._notification import Notification, NotificationGap
 from ..._pooling.core import Core, open_core
 from ..._statistics import LeaseInfo, PoolStatistics
 from . import diagnosis, sqltext
-from .begin import Begin, Isolation
+from .begin import PLAIN, Begin, Isolation
 from .connection import Connection
 from .driver import PostgresDriver
 from .executor import Executor
+from .loading import Load
 from .notifications import Notifications
 from .observation import observed
 from .options import PostgresConfig, Settings
 from .session import Session
 from .sqltext import Query
+from .statements import run, send_early
 from .transaction import Transaction, TransactionBlock
 
 T = TypeVar("T")
@@ -133,12 +136,42 @@ class Pool(Executor):
         finally:
             core.release(slot, just_used=True)
 
+    @enable_ki_protection
+    async def _run(
+        self, sql: Query, args: Sequence[object], prepare: bool, load: Load, into: Any
+    ) -> Any:
+        """`_call` for the commonest case, which is worth a path of its own."""
+        core = self._core
+        if type(sql) is not str or not prepare or core.instruments.installed:
+            return await self._call(run, sql, args, prepare, load, into)
+        slot = core.take() or await core.wait(partial(send_early, sql, args))
+        try:
+            if slot.conn.sent_early is None:
+                await checkpoint_if_cancelled()
+            slot.last_statement = sql
+            return await run(slot.conn, sql, args, prepare, load, into)
+        except psycopg.Error as error:
+            diagnosis.explain(core, slot, error)
+            raise
+        finally:
+            core.release(slot, True)
+
     async def _borrow(self) -> tuple[Connection, bool]:
         core = self._core
         return Connection(core, core.take() or await core.wait()), True
 
     def _transaction(self, begin: Begin) -> AbstractAsyncContextManager[Transaction, None]:
-        return TransactionBlock(self, begin)
+        return _PlainTransaction(self, begin) if begin is PLAIN else TransactionBlock(self, begin)
+
+
+async def _lease(core: Core[Session]) -> Connection:
+    if not core.stock.idle:  # The wait is the checkpoint, so the common case needs no other.
+        return Connection(core, core.take() or await core.wait())
+    core.check_process()
+    await checkpoint_if_cancelled()
+    if slot := core.take():
+        await cancel_shielded_checkpoint()
+    return Connection(core, slot or await core.wait())
 
 
 class _Lease(AsyncWithOnly):
@@ -150,19 +183,27 @@ class _Lease(AsyncWithOnly):
 
     @enable_ki_protection
     async def __aenter__(self) -> Connection:
-        core = self._core
-        core.check_process()
-        await checkpoint_if_cancelled()
-        if slot := core.take():
-            await cancel_shielded_checkpoint()
-        else:
-            slot = await core.wait()
-        self._conn = conn = Connection(core, slot)
+        self._conn = conn = await _lease(self._core)
         return conn
 
     @enable_ki_protection
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         self._conn.release()
+
+
+class _PlainTransaction(TransactionBlock):
+    """A BEGIN without options cannot be refused, so it can travel with the first statement."""
+
+    __slots__ = ()
+    _executor: Pool
+
+    @enable_ki_protection
+    async def __aenter__(self) -> Transaction:
+        conn = await _lease(self._executor._core)
+        self._must_release = conn._session.begin_owed = True
+        self._tx = tx = Transaction(conn, None)
+        conn._transactions.append(tx)
+        return tx
 
 
 def open_pool(conninfo: str, **options: Any) -> AbstractAsyncContextManager[Pool]:

@@ -5,13 +5,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import psycopg
+import trio
 from psycopg.adapt import AdaptersMap
 
 from ..._notification import Notification
 from .._sql.adapters import Converter
 from .._wire.link import IDLE, Link, check
 from . import sqltext
-from .cache import Epoch, StatementCache
+from .cache import Epoch, Statement, StatementCache
 from .options import PostgresConfig
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class Session:
         )
         self.expectations: dict[int, Expectation] = {}
         self.listened = False
+        self.sent_early: Statement | None = None  # For the caller who is about to wake.
+        self.begin_owed = False  # A transaction is open, and its BEGIN has yet to be sent.
         # False while a cancel would harm more than what is running: a SAVEPOINT's transaction.
         self.interruptible = True
         self.owed: list[Callable[[], None]] = []  # Sent in order, before anything else.
@@ -42,7 +45,7 @@ class Session:
 
     @property
     def in_transaction(self) -> bool:
-        return self.pgconn.transaction_status != IDLE
+        return self.pgconn.transaction_status != IDLE or self.begin_owed
 
     @property
     def needs_recovery(self) -> bool:
@@ -57,11 +60,19 @@ class Session:
         self.owed.append(partial(self.pgconn.send_query, sql))
 
     def owe_rollback(self) -> None:
+        self.begin_owed = False
         self.owed[:] = [self._send_rollback]  # It settles all other debts too.
 
     def _send_rollback(self) -> None:
         if self.in_transaction:
             self.pgconn.send_query(b"ROLLBACK")
+
+    async def begin_if_owed(self) -> None:
+        if self.begin_owed:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self.begin_owed = self.interruptible = False
+            await self.link.execute(b"BEGIN")
+            self.interruptible = True
 
     async def recover(self) -> None:
         """Stop what was abandoned, then send what is owed."""

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import psycopg
+from psycopg.abc import Transformer
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 
 from ..._rows import Result
-from .._wire.link import COPYING, server_error
+from .._wire.link import COPYING, FATAL_ERROR, server_error
 from . import binding, loading
 from .cache import Statement
 from .session import Session
@@ -29,31 +30,70 @@ async def run_script(session: Session, sql: str) -> Result:
     return loading.summary(session.converter.transformer(), result, None)
 
 
+def send_early(sql: str, args: Sequence[Any], session: Session) -> None:
+    """Send a waiting caller's statement in the step that hands it the connection.
+
+    The answer is usually there when the caller wakes, which saves it a second wait. All but a
+    prepared statement with plain arguments is left to `run`, in the caller's own task.
+    """
+    try:
+        if binding.SCALARS.issuperset(map(type, args)):
+            transformer = session.converter.transformer()
+            values, types, formats, _ = binding.dump(transformer, args)
+            statement = session.statements.get((sql, types), True)
+            if statement.planned_for is transformer and not statement.listens:
+                session.pgconn.send_query_prepared(
+                    statement.name, values, formats, statement.binary
+                )
+                session.sent_early = statement
+    except Exception:  # Nothing was sent. `run` will meet the same error, and raise it.
+        return
+
+
 async def run(
     session: Session, sql: str, args: Sequence[Any], prepare: bool, load: loading.Load, into: Any
 ) -> Any:
-    transformer = session.converter.transformer()
-    values, types, formats, deferred = binding.dump(transformer, args)
-    may_retry = True
+    may_retry, link = True, session.link
+    transformer: Any
     while True:
-        statement = session.statements.get((sql, types), prepare)
-        if deferred:
-            await binding.understand(session, statement, deferred)
-            binding.fill_in(session, statement, args, values, deferred)
-        if statement.planned_for is not transformer and statement.name:
-            await binding.understand(session, statement, ())
-            statement.binary = loading.suits_binary(transformer.adapters, statement.column_types)
-            statement.planned_for = transformer
-        if statement.listens:
-            session.listened = True
-        binding.send(session, statement, values, formats, deferred)
-        result = (await session.link.collect())[-1]
+        if (statement := session.sent_early) is not None:
+            session.sent_early, transformer = None, statement.planned_for
+            result = (await link.collect(look_first=True))[-1]
+        else:
+            transformer = session.converter.transformer()
+            values, types, formats, deferred = binding.dump(transformer, args)
+            statement = session.statements.get((sql, types), prepare)
+            unplanned = statement.planned_for is not transformer and statement.name
+            if deferred or unplanned:  # An error in describing it must fail the transaction.
+                await session.begin_if_owed()
+            if deferred:
+                await binding.understand(session, statement, deferred)
+                binding.fill_in(session, statement, args, values, deferred)
+            if unplanned:
+                await _plan(session, statement, transformer)
+            if statement.listens:
+                session.listened = True
+            if begins := session.begin_owed:
+                session.begin_owed = False
+                session.pgconn.enter_pipeline_mode()
+                session.pgconn.send_query_params(b"BEGIN", None)
+            binding.send(session, statement, values, formats, deferred)
+            if begins:
+                link.sync()
+            results = await link.collect()
+            result = results[0] if results[0].status == FATAL_ERROR else results[-1]
         if result.status in _SUCCEEDED:
             return load(transformer, result, statement.column_names, into)
         error = failure(session, statement, result)
         if not (may_retry and _is_stale(statement, error)) or session.in_transaction:
             raise error
         may_retry = False
+
+
+async def _plan(session: Session, statement: Statement, transformer: Transformer) -> None:
+    await binding.understand(session, statement, ())
+    statement.binary = loading.suits_binary(transformer.adapters, statement.column_types)
+    statement.planned_for = transformer
 
 
 def failure(session: Session, statement: Statement | None, result: PGresult) -> psycopg.Error:

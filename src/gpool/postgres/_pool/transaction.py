@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,7 +15,9 @@ from ..._misuse import AsyncWithOnly
 from . import begin
 from .begin import Begin
 from .executor import Executor
+from .loading import Load
 from .sqltext import Query
+from .statements import run
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -42,7 +44,8 @@ class Transaction(Executor):
 
     def _check_usable(self) -> None:
         """Refuse a statement that would otherwise run in no transaction, or in a broken one."""
-        self._check_open()
+        if not self._open:
+            self._check_open()
         if self._doomed:
             raise TransactionAbortedError(
                 "a statement was cancelled or abandoned part-way, so this transaction can "
@@ -59,6 +62,12 @@ class Transaction(Executor):
     ) -> Awaitable[T]:
         self._check_open()
         return self._conn._call(operation, sql, *args)
+
+    def _run(
+        self, sql: Query, args: Sequence[object], prepare: bool, load: Load, into: Any
+    ) -> Awaitable[Any]:
+        self._check_open()
+        return self._conn._call(run, sql, args, prepare, load, into)
 
     async def _borrow(self) -> tuple[Connection, bool]:
         self._check_open()
@@ -78,7 +87,7 @@ class Transaction(Executor):
         self._check_open()
         conn = self._conn
         try:
-            await conn._enter()
+            await conn._enter(begin=False)
         except trio.BusyResourceError:
             raise
         except BaseException:

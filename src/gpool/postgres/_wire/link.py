@@ -19,7 +19,7 @@ import psycopg
 import trio
 from psycopg import pq
 from psycopg.pq.abc import PGconn, PGresult
-from trio.lowlevel import wait_readable, wait_writable
+from trio.lowlevel import checkpoint, wait_readable, wait_writable
 
 from ..._nursery import open_background
 from .cancel import cancel_until
@@ -72,6 +72,7 @@ class Link:
         self._sync_sent = False
         self._terminated = False
         self._heard = False
+        self._luck = 0
 
     @property
     def broken(self) -> bool:
@@ -82,7 +83,7 @@ class Link:
         """Whether something was sent and its end has not been read."""
         pgconn = self.pgconn
         return pgconn.transaction_status == ACTIVE or (
-            pgconn.status != BAD and pgconn.pipeline_status != 0
+            pgconn.pipeline_status != 0 and pgconn.status != BAD
         )
 
     def _notice(self, result: PGresult) -> None:
@@ -147,12 +148,25 @@ class Link:
             await self.read()
         return self.pgconn.get_result()
 
-    async def collect(self) -> list[PGresult]:
-        """Return all results, errors too, up to the end of what was sent or the start of a COPY."""
+    async def collect(self, look_first: bool = False) -> list[PGresult]:
+        """Return all results, errors too, up to the end of what was sent or the start of a COPY.
+
+        With `look_first` it takes what has come before it waits, and so may not checkpoint.
+        """
         pgconn, results = self.pgconn, self._results
         try:
             if pgconn.flush():
                 await self.flush()
+            if look_first:
+                pgconn.consume_input()
+            elif self._luck > 0:
+                # In a busy loop the answer is often here after one turn, which costs less than
+                # a wait on the socket. Where it is not, this is tried only now and then.
+                await checkpoint()
+                pgconn.consume_input()
+                self._luck = self._luck - 12 if pgconn.is_busy() else 24
+            else:
+                self._luck += 1
             while True:
                 while pgconn.is_busy():
                     await self.read()
