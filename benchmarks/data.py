@@ -28,7 +28,8 @@ def select(first: object, last: object) -> str:
 
 
 SCHEMA = f"""
-CREATE TABLE sink (id int, name text, email text, score float8, active bool, created timestamptz);
+CREATE UNLOGGED TABLE sink (
+    id int, name text, email text, score float8, active bool, created timestamptz);
 CREATE TABLE items (LIKE sink, PRIMARY KEY (id));
 CREATE TABLE updated (LIKE items INCLUDING ALL);
 CREATE TABLE changes (LIKE sink);

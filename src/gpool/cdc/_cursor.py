@@ -8,6 +8,7 @@ gets it again. With `manual_ack` nothing is held, and only `ack` finishes an eve
 from typing import Any
 
 import trio
+from trio.lowlevel import current_task
 
 from ._event import Event, Op, renewed
 from ._feed import MAX_BYTES, Feed
@@ -46,8 +47,12 @@ class Cursor:
         seat = loop.seat
         if self._manual:
             self._arrive_manually(loop)
-        elif seat and seat is self._seat and seat.task is trio.lowlevel.current_task():
-            self._finish_held()
+        elif seat is self._seat and seat is not None and seat.task is current_task():
+            if held := self._held:
+                self._ledger.finish(held)
+                self._passed, self._held = held[-1]._serial, []
+            if self._transaction is not None:
+                self._finish_transaction(self._transaction)
         elif (seat and seat is not self._seat) or (
             self._seat and self._seat.is_taken_by_another_task()
         ):
@@ -78,15 +83,10 @@ class Cursor:
         transaction = self._transaction
         return None if transaction is None or transaction.read.is_set() else transaction
 
-    def _finish_held(self) -> None:
-        if held := self._held:
-            self._ledger.finish(held)
-            self._passed = held[-1]._serial
-            self._held = []
-        if (transaction := self._transaction) is not None:
-            self._ledger.finish_folded()
-            self._skipping = not transaction.last_taken
-            transaction.expired, self._transaction, self._folded = True, None, False
+    def _finish_transaction(self, transaction: Transaction) -> None:
+        self._ledger.finish_folded()
+        self._skipping = not transaction.last_taken
+        transaction.expired, self._transaction, self._folded = True, None, False
 
     def _rewind(self) -> None:
         if (transaction := self._transaction) is not None:
@@ -120,8 +120,11 @@ class Cursor:
         feed.raise_ending()
 
     async def next_event(self, loop: Loop[Event]) -> Event:
-        await self._wait(loop)
-        event = self.feed.take()
+        feed = self.feed
+        if not await feed.wait() or self._skipping or self._transaction is not None:
+            await self._wait(loop)
+        self._held_from_boundary = feed.between_transactions
+        event = feed.take()
         if not self._manual:
             self._held = [event]
         return event

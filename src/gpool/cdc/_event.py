@@ -62,6 +62,7 @@ class Event:
         "_after",
         "_at",
         "_before",
+        "_follows",
         "_ledger",
         "_new",
         "_old",
@@ -81,6 +82,7 @@ class Event:
     _before: Values | None
     _after: Values | None
     _size: int
+    _follows: At
     _ledger: object
     _serial: int
 

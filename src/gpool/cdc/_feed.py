@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 import trio
+from trio.lowlevel import checkpoint
 
 from ._errors import SubscriberClosedError
 from ._event import Event, Op
@@ -32,6 +33,7 @@ class Feed:
         self._receiving = trio.StrictFIFOLock()  # Keeps chunks in order when several tasks loop.
         self._room = trio.lowlevel.ParkingLot()
         self._pushing_back = False
+        self._low_water = capacity // 2
         self._sealed = False  # No more chunks will be sent.
         self._exhausted = False  # No more will be received.
         self._stopping = False
@@ -72,14 +74,21 @@ class Feed:
     async def wait(self) -> bool:
         """Checkpoint until an event can be taken. If none ever can, return False."""
         if self._ready or self._exhausted or self._stopped:
-            await trio.lowlevel.checkpoint()
+            await checkpoint()
+            if self._ready:
+                return not self._stopped
         while not (self._ready or self._exhausted or self._stopped):
-            async with self._receiving:
+            if self._receiving.locked():
+                await self._receiving.acquire()
+            else:
+                self._receiving.acquire_nowait()  # Receiving is the checkpoint.
+            try:
                 if not self._ready:
-                    try:
-                        self._ready += await self._receive.receive()
-                    except trio.EndOfChannel:
-                        self._exhausted = True
+                    self._ready += await self._receive.receive()
+            except trio.EndOfChannel:
+                self._exhausted = True
+            finally:
+                self._receiving.release()
         return bool(self._ready) and not self._stopped
 
     def raise_ending(self) -> NoReturn:
@@ -122,7 +131,7 @@ class Feed:
         if self._stopping:
             self.stop()
         # Waking the reader for every free place would shrink chunks to one event.
-        if self._pushing_back and self.count * 2 <= self.capacity and self.size * 2 <= MAX_BYTES:
+        if self.count <= self._low_water and self._pushing_back and self.size * 2 <= MAX_BYTES:
             self._pushing_back = False
             self._room.unpark_all()
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 import trio
 
-from ._event import Event, Origin
+from ._event import Event, new_event
 from ._position import NOWHERE, At
 
 _FOLDED = -1
@@ -23,7 +23,7 @@ _FOLDED = -1
 class Ledger:
     def __init__(self) -> None:
         self.latest = NOWHERE  # Where a new link resumes: all before it has been entered.
-        self._undone: OrderedDict[int, tuple[At, Origin]] = OrderedDict()
+        self._undone: OrderedDict[int, Event] = OrderedDict()
         self._serial = 0
         self._token = object()  # Not `self`, which would make events unpicklable.
         self._emptied = trio.lowlevel.ParkingLot()
@@ -31,14 +31,15 @@ class Ledger:
     @property
     def position(self) -> At:
         """The latest position with nothing undone before it."""
-        for before, _ in self._undone.values():
-            return before
+        for event in self._undone.values():
+            return event._follows
         return self.latest
 
     @property
     def lag(self) -> float:
         """Seconds since the oldest undone event was committed."""
-        for _, (_, committed) in self._undone.values():
+        for event in self._undone.values():
+            committed = event._origin[1]
             return max(0.0, time.time() - committed / 1e6) if committed else 0.0
         return 0.0
 
@@ -51,7 +52,8 @@ class Ledger:
         for event in events:
             event._serial = serial = serial + 1
             event._ledger = token
-            undone[serial] = latest, event._origin
+            event._follows = latest
+            undone[serial] = event
             latest = event._at
         self.latest, self._serial = latest, serial
 
@@ -70,15 +72,16 @@ class Ledger:
         undone = self._undone
         for event in events:
             undone.pop(event._serial, None)
-        if not undone:
+        if not undone and self._emptied:
             self._emptied.unpark_all()
 
     def fold(self, events: Iterable[Event]) -> bool:
         """Let one entry stand for the oldest undone events. Say whether there is such an entry."""
         undone = self._undone
         for event in events:
-            if (entry := undone.pop(event._serial, None)) and _FOLDED not in undone:
-                undone[_FOLDED] = entry
+            if undone.pop(event._serial, None) and _FOLDED not in undone:
+                undone[_FOLDED] = stand_in = new_event(event.op, event._subject)  # Without the row.
+                stand_in._follows, stand_in._origin = event._follows, event._origin
                 undone.move_to_end(_FOLDED, last=False)
         return _FOLDED in undone
 

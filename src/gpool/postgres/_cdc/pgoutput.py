@@ -16,16 +16,19 @@ from ...cdc._event import Origin, Subject, Values, new_event
 from .values import ERRORS, Convert, builtin_oid, converter
 
 EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from 2000, Python from 1970.
-_TIMES = range(-EPOCH, 250 * 10**15)  # From 1970 to near the end of `datetime`.
+_END_OF_TIME = 250 * 10**15  # Near the end of `datetime`.
 
 _INSERT, _UPDATE, _DELETE = b"IUD"
 _NEW, _KEY, _OLD = b"NKO"
-_TEXT, _NULL, _UNCHANGED = b"tnu"
+_NULL, _UNCHANGED = b"nu"
 _OPS = {_INSERT: Op.INSERT, _UPDATE: Op.UPDATE, _DELETE: Op.DELETE}
 
 _uint32 = struct.Struct("!I").unpack_from
 _row_head = struct.Struct("!BIBH").unpack_from
 _tuple_head = struct.Struct("!BH").unpack_from
+_begin_fields = struct.Struct("!xQqI").unpack_from
+_commit = struct.Struct("!2xQQ").unpack_from
+_new = tuple.__new__  # A named tuple's own constructor is a Python function.
 
 
 class Begin(NamedTuple):
@@ -48,10 +51,8 @@ class LoneMessage(NamedTuple):
 Message = Event | list[Event] | Begin | Commit | LoneMessage | None
 
 
-class _Relation(NamedTuple):
-    subject: Subject
-    names: tuple[str, ...]
-    convert: Convert | None
+# A table, its column names, and what types its values. Plain, which unpacks fastest.
+_Relation = tuple[Subject, tuple[str, ...], Convert | None]
 
 
 class _Fields:
@@ -84,11 +85,17 @@ class Decoder:
         message: Message
         try:
             if (kind := data[at]) in _OPS:
-                message, end = self._change(data, at)
+                _, oid, part, width = _row_head(data, at)
+                subject, names, convert = self._relations[oid]
+                row, end = _row(data, at + 8, width, names)
+                if part == _NEW and kind != _DELETE and convert is None:  # Most are this.
+                    message = new_event(_OPS[kind], subject, None, row, end)
+                else:
+                    message, end = self._change(data, end, kind, part, self._relations[oid], row)
             elif kind == 66:  # B
                 message, end = _begin(data, at), at + 21
             elif kind == 67:  # C
-                message, end = Commit(*struct.unpack_from("!2xQQ", data, at)), at + 26
+                message, end = _new(Commit, _commit(data, at)), at + 26
             else:
                 fields = _Fields(data, at + 1)
                 message, end = _READERS[kind](self, fields), fields.at
@@ -101,11 +108,12 @@ class Decoder:
             ) from None
         return message
 
-    def _change(self, data: bytes, at: int) -> tuple[Event, int]:
-        kind, oid, part, width = _row_head(data, at)
-        subject, names, convert = self._relations[oid]
+    def _change(
+        self, data: bytes, at: int, kind: int, part: int, relation: _Relation, row: Values
+    ) -> tuple[Event, int]:
+        """Go on from a change's first row, which ends at `at`."""
+        subject, names, convert = relation
         old = new = None
-        row, at = _row(data, at + 8, width, names)
         if part == _NEW and kind != _DELETE:
             new = row
         elif part not in (_KEY, _OLD) or kind == _INSERT:
@@ -132,7 +140,7 @@ class Decoder:
             type_oid, modifier = fields.numbers("!Ii")
             columns.append(Column(name, type_oid, modifier, bool(flags & 1)))
         types = [(c.name, self._base_types.get(c.type_oid, c.type_oid)) for c in columns]
-        self._relations[oid] = _Relation(
+        self._relations[oid] = (
             Subject(schema, table, tuple(columns)),
             tuple(column.name for column in columns),
             converter(types) if self._typed else None,
@@ -145,7 +153,7 @@ class Decoder:
 
     def _truncate(self, fields: _Fields) -> list[Event]:
         [count] = fields.numbers("!Ix")
-        subjects = [self._relations[fields.numbers("!I")[0]].subject for _ in range(count)]
+        subjects = [self._relations[fields.numbers("!I")[0]][0] for _ in range(count)]
         together = tuple((subject.schema, subject.table) for subject in subjects)
         return [new_event(Op.TRUNCATE, s._replace(truncated_with=together)) for s in subjects]
 
@@ -172,22 +180,25 @@ _READERS: dict[int, Callable[[Decoder, _Fields], Message]] = {
 
 
 def _begin(data: bytes, at: int) -> Begin:
-    lsn, time, xid = struct.unpack_from("!xQqI", data, at)
-    return Begin(lsn, (xid, time + EPOCH if time in _TIMES else None))
+    lsn, time, xid = _begin_fields(data, at)
+    return _new(Begin, (lsn, (xid, time + EPOCH if -EPOCH <= time < _END_OF_TIME else None)))
 
 
 def _row(data: bytes, at: int, width: int, names: tuple[str, ...]) -> tuple[Values, int]:
     if width != len(names):
         raise ValueError("its row does not match its table")
     row: Values = {}
+    short = len(data) - at <= 260  # Then each length fits its last byte.
     for name in names:
-        kind = data[at]
-        if kind == _TEXT:
+        if data[at] == 116:  # t
             start = at + 5
-            at = start + _uint32(data, at + 1)[0]
-            row[name] = data[start:at].decode("utf-8", ERRORS)
+            at = start + (data[at + 4] if short else _uint32(data, at + 1)[0])
+            try:
+                row[name] = data[start:at].decode()
+            except UnicodeDecodeError:  # Naming the handler each time costs a tenth of a row.
+                row[name] = data[start:at].decode("utf-8", ERRORS)
             continue
-        if kind == _NULL:
+        if (kind := data[at]) == _NULL:
             row[name] = None
         elif kind != _UNCHANGED:
             raise ValueError("a value is of no known kind")

@@ -88,7 +88,7 @@ class Sender:
                 raise publications.missing_in_the_past(self._config.publication)
             if size <= 0:
                 break
-            take(bytes(frame))
+            take(frame.tobytes())
             room -= size
             self.has_answered = True
         return size

@@ -21,6 +21,7 @@ from . import binding, loading, sqltext, statements
 from .cache import Statement
 from .outcome import await_outcome
 from .session import Session
+from .statements import SUCCEEDED
 
 _BYTES_PER_TURN = 65536  # Sent between checkpoints.
 _OVERHEAD = 128  # About what a statement costs beyond its values.
@@ -170,15 +171,17 @@ class _Pipeline:
                     raise self._error or psycopg.OperationalError("the connection is closed")
                 continue
             sent, status = pending.popleft(), result.status
+            if status in SUCCEEDED and type(sent) is int and sent != _CONTROL:  # Most are this.
+                self._answered += 1
+                self._on_result(result)
+                pgconn.get_result()  # The `None` that ends it, which needs no further input.
+                continue
             if isinstance(sent, Statement):
                 self._answering = sent
             if self._error is not None:
                 continue  # The server skips everything up to the Sync.
             if status == FATAL_ERROR or status in COPYING:
                 self._fail(result, sent)
-            elif type(sent) is int and sent != _CONTROL:
-                self._answered += 1
-                self._on_result(result)
 
     def _fail(self, result: PGresult, sent: int | Statement) -> None:
         self._error = statements.failure(self._session, self._answering, result)

@@ -14,7 +14,7 @@ from . import binding, loading
 from .cache import Statement
 from .session import Session
 
-_SUCCEEDED = frozenset(
+SUCCEEDED = frozenset(
     map(int, (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK, ExecStatus.EMPTY_QUERY))
 )
 _POOLER_HINT = (
@@ -82,7 +82,7 @@ async def run(
                 link.sync()
             results = await link.collect()
             result = results[0] if results[0].status == FATAL_ERROR else results[-1]
-        if result.status in _SUCCEEDED:
+        if result.status in SUCCEEDED:
             return load(transformer, result, statement.column_names, into)
         error = failure(session, statement, result)
         if not (may_retry and _is_stale(statement, error)) or session.in_transaction:
