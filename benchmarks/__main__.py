@@ -30,8 +30,8 @@ SETTINGS = {
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     parser.add_argument("works", nargs="*", help=f"any of: {', '.join(WORKS)}")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2, help="of each timed run")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=1.5, help="of each timed run")
     parser.add_argument("--rows", type=int, default=300_000, help="in a backlog of changes")
     parser.add_argument("--goals", action="store_true", help="only the sides that have a floor")
     parser.add_argument("--smoke", action="store_true", help="only see that everything runs")

@@ -71,18 +71,12 @@ class Connection(Executor):
     @enable_ki_protection
     def release(self) -> None:
         """Give the connection back. If another task is in the middle of using it, discard it."""
-        if not self._released:
-            self._core.check_process()
-            self._released = True
-            self._give_back(discard=self._busy)
+        self._end()
 
     @enable_ki_protection
     def discard(self) -> None:
         """Close the connection instead of giving it back, cancelling any statement on it."""
-        if not self._released:
-            self._core.check_process()
-            self._released = True
-            self._give_back(discard=True)
+        self._end(discard=True)
 
     async def register_type(self, name: str, python_type: type | None = None) -> TypeInfo:
         """Look up a type, and teach this connection an enum, composite, range or hstore.
@@ -214,11 +208,17 @@ class Connection(Executor):
         if not self._released and (chore := self._slot.chore) is not None:
             await chore.done.wait()
 
-    def _give_back(self, discard: bool) -> None:
+    def _end(self, discard: bool = False, just_used: bool = False) -> None:
+        if not self._released:
+            self._core.check_process()
+            self._released = True
+            self._give_back(discard or self._busy, just_used)
+
+    def _give_back(self, discard: bool, just_used: bool) -> None:
         if discard:
             self._core.revoke(self._slot, "evicted")
         else:
-            self._core.release(self._slot)
+            self._core.release(self._slot, just_used)
 
 
 class NewConnection(Connection):
@@ -236,7 +236,7 @@ class NewConnection(Connection):
         if not self._released:
             await self._session.recover()
 
-    def _give_back(self, discard: bool) -> None:
+    def _give_back(self, discard: bool, just_used: bool) -> None:
         if discard:
             self._session.link.close()
 

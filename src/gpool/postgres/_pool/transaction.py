@@ -187,12 +187,15 @@ class TransactionBlock(AsyncWithOnly):
 
     @enable_ki_protection
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        tx, answered = self._tx, False
         try:
-            if self._tx._open:
+            if tx._open:
+                commits = error is None and not tx._conn._session.begin_owed
                 await self._settle(error)  # noqa: ASYNC102 - if cancelled, the pool rolls back
+                answered = commits
         finally:
             if self._must_release:
-                self._tx._conn.release()
+                tx._conn._end(just_used=answered)
 
     async def _settle(self, error: BaseException | None) -> None:
         tx, conn = self._tx, self._tx._conn
