@@ -2,6 +2,7 @@
 
 import socket
 
+import psycopg
 import pytest
 import trio
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -68,6 +69,37 @@ async def test_a_silent_link_is_replaced_and_an_idle_one_is_not(source, proxy):
         source.insert(1)
         assert ids(await take(stream, 1)) == [1]
         assert stream.statistics().reconnects == 1
+
+
+@pytest.mark.parametrize("step", [b"pg_publication", b"pg_replication_slots", b"START_REPL"])
+async def test_a_link_that_goes_silent_while_reconnecting_is_replaced(source, proxy, step):
+    source.set("wal_sender_timeout = '500ms'")
+    async with source.stream(proxy.dsn) as stream:
+        proxy.freeze_on = step
+        proxy.cut()
+        source.insert(1)
+        assert ids(await take(stream, 1)) == [1]
+        assert proxy.freeze_on is None
+
+
+async def test_a_reconnect_waits_for_a_free_sender(new_server):
+    source, rival, attempts = Source(new_server(max_wal_senders=1).conninfo), [], []
+
+    async def take_the_sender_first(params):
+        attempts.append(params)
+        if rival == [None]:
+            await until(lambda: not source.sql("SELECT FROM pg_stat_replication"))
+            rival[0] = psycopg.connect(source.dsn, replication="database")
+
+    async with source.stream(before_connect=take_the_sender_first) as stream:
+        attempts.clear()
+        rival.append(None)
+        source.terminate_senders()
+        await until(lambda: len(attempts) >= 3)
+        assert stream.statistics().reconnects == 0
+        rival[0].close()
+        source.insert(1)
+        assert ids(await take(stream, 1)) == [1]
 
 
 async def test_a_stalled_consumer_keeps_its_link_and_its_memory(source):

@@ -31,6 +31,7 @@ class Proxy:
         self.cancel_delay = 0  # The same, for cancel requests only.
         self.rate = None  # Bytes a second, for each link and direction.
         self.refuse = False  # Hang up on new links.
+        self.freeze_on = None  # Bytes that silence the first link to carry them.
         self.accepted = 0  # Links of any kind.
         self.cancels = 0  # Cancel requests seen.
 
@@ -89,6 +90,8 @@ class Proxy:
                     self.cancels += 1
                     await trio.sleep(self.cancel_delay)
                 first = False
+                if self.freeze_on and self.freeze_on in data:
+                    link.frozen, self.freeze_on = True, None
                 if pause := self.delay + (len(data) / self.rate if self.rate else 0):
                     await trio.sleep(pause)
                 await self._while_frozen(link)

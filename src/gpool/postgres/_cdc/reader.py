@@ -151,22 +151,15 @@ class Reader:
     async def _follow(self) -> NoReturn:
         config = self._config
         self._server = server = await Server.connect(config.source)
-        if config.failover:
-            require_version(server.link, 17, "failover=True")
-        if self._started.is_set():
-            await server.check_continues(self._known, self._ledger.latest[0])
-        self._known = server
-        await publications.require(server.link, config.publication)
-        if not self._started.is_set():
-            await identity.check_old_rows(server.link, config.publication)
-        slot = await slots.find(server.link, config.slot)
+        with server.answering():
+            slot = await self._survey(server)
         loading = slot is None and self._request.snapshot and not self._has_slot
         if loading:
             await self._load(server)
         elif slot is None and config.create_slot and not self._is_placed():
             await slots.create(server.link, config.slot, failover=config.failover)
-        slot = slot or await slots.find(server.link, config.slot)
-        await self._check_slot(server, slot)
+        with server.answering():
+            await self._check_slot(server, slot or await slots.find(server.link, config.slot))
         follower = Follower(
             server, config, self.feed, self._loads, heartbeats=self._request.heartbeats
         )
@@ -177,6 +170,19 @@ class Reader:
         if not loading:
             self._announce()
         await follower.run()
+
+    async def _survey(self, server: Server) -> slots.Slot | None:
+        """See that the server and the publication will do, and look for the slot."""
+        config = self._config
+        if config.failover:
+            require_version(server.link, 17, "failover=True")
+        if self._started.is_set():
+            await server.check_continues(self._known, self._ledger.latest[0])
+        self._known = server
+        await publications.require(server.link, config.publication)
+        if not self._started.is_set():
+            await identity.check_old_rows(server.link, config.publication)
+        return await slots.find(server.link, config.slot)
 
     def _is_placed(self) -> bool:
         return self._started.is_set() or self._request.after != NOWHERE

@@ -56,15 +56,13 @@ class Sender:
             f"(proto_version '1', publication_names '{names}', messages 'true')"
         )
         self.link.on_notice = self._notice
-        with trio.move_on_after(self._timeout):
+        with self._server.answering():
             try:
                 await self.link.execute(command.encode())
             except errors.ObjectInUse:
                 raise slots.in_use(config.slot, None) from None
             except (errors.UndefinedObject, errors.ObjectNotInPrerequisiteState) as error:
                 raise slots.lost(config.slot, "was dropped or invalidated") from error
-            return
-        raise psycopg.OperationalError("the server did not answer START_REPLICATION")
 
     def _notice(self, notice: PGresult) -> None:
         # From 18 the server skips changes that it has no publication for, and only warns.

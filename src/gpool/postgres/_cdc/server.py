@@ -1,7 +1,7 @@
 """Links to the server that has the slot, and what that server says about itself."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -132,6 +132,14 @@ class Server:
 
         params = connector.params | {"replication": "database"}
         return await replace(connector, params=params, settings=_PINNED).connect(set_up)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Bound commands that are quick on a live link, so that a silent one is replaced."""
+        with trio.move_on_after(self.sender_timeout):
+            yield
+            return
+        raise psycopg.OperationalError(f"the server has been silent for {self.sender_timeout:g} s")
 
     async def check_continues(self, earlier: "Server | None", lsn: int) -> None:
         """Raise unless this server's log runs on from `lsn`, as read from `earlier`."""
