@@ -11,7 +11,7 @@ import psycopg
 from psycopg.adapt import AdaptersMap, PyFormat, Transformer
 from psycopg.pq import Format
 
-from .._wire.undocumented import binary_ints_wrap, format_row_binary, format_row_text
+from .._wire.undocumented import format_row_binary, format_row_text
 from . import containers
 from .pipeline import check_row
 from .session import Session
@@ -21,7 +21,7 @@ BINARY_TRAILER = b"\xff\xff"
 
 # For each type of column, the values that are stored the same from either format.
 _CLASSES: dict[str, list[type]] = {
-    "int8" if binary_ints_wrap() else "int2 int4 int8": [int],
+    "int2 int4 int8": [int],
     "float8": [float, int],
     "numeric": [decimal.Decimal],
     "bool": [bool],

@@ -3,23 +3,14 @@
 tests/test_undocumented.py says which one moved, if one does.
 """
 
-import struct
 from typing import Any, cast
 
-from psycopg import Connection, DataError
+from psycopg import Connection
 from psycopg._copy_base import format_row_binary, format_row_text
-from psycopg.adapt import Transformer
 from psycopg.errors import error_from_result
-from psycopg.pq import Format
 from psycopg.pq.abc import PGconn
 
-__all__ = [
-    "adapter_connection",
-    "binary_ints_wrap",
-    "error_from_result",
-    "format_row_binary",
-    "format_row_text",
-]
+__all__ = ["adapter_connection", "error_from_result", "format_row_binary", "format_row_text"]
 
 
 class _AdapterConnection:
@@ -30,14 +21,3 @@ class _AdapterConnection:
 def adapter_connection(pgconn: PGconn) -> Connection[Any]:
     """Stand in for psycopg's connection, of which adapters read only `pgconn`."""
     return cast(Connection[Any], _AdapterConnection(pgconn))
-
-
-def binary_ints_wrap() -> bool:
-    """Whether this psycopg, as 3.3.5 and earlier do, silently wraps an int that is too large."""
-    transformer = Transformer()
-    transformer.set_dumper_types([23], Format.BINARY)
-    try:
-        format_row_binary([2**31], transformer, bytearray())
-    except (DataError, OverflowError, struct.error):
-        return False
-    return True
