@@ -202,7 +202,8 @@ class Pool(Executor):
 
 @asynccontextmanager
 async def open_pool(conninfo: str, *, timeout: float = 5) -> AsyncIterator[gpool.Pool]:
-    pool = Pool(sqlite3.connect(conninfo, timeout, isolation_level=None, check_same_thread=False))
+    raw = sqlite3.connect(conninfo, timeout=timeout, isolation_level=None, check_same_thread=False)
+    pool = Pool(raw)
     try:
         yield pool
     finally:

@@ -67,7 +67,7 @@ async def test_what_python_cannot_hold_stays_text(source):
         "date": "0044-03-15 BC",
         "time": "24:00:00",
         "timestamp[]": "{infinity}",
-        "jsonb": "[" * 1500 + "]" * 1500,
+        "jsonb": "9" * 5000,  # More digits than `int` will read.
         "int": None,
     }
     assert await read_both_ways(source, odd, typed=True) == list(odd.values())

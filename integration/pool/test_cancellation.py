@@ -93,9 +93,9 @@ async def test_a_cancel_at_every_checkpoint(dsn, admin, items, work, start, canc
             stats = await at_rest(pool)
             assert (stats.total_connections, stats.unhealthy_connections) == (1, 0)
             assert len(backends(admin)) == 1 and not backends(admin, "state <> 'idle'")
-            if instrument.left > 0:
+            if instrument.left > 2:  # Well past the end, since a prompt answer saves a step.
                 break
-    assert step > 2
+    assert step > 3
 
 
 @pytest.mark.parametrize("step", range(1, 16))
