@@ -34,15 +34,25 @@ async def test_each_value_fares_the_same_in_either_format(pool, kind):
         f"CREATE DOMAIN positive AS int8 CHECK (VALUE > 0); CREATE TABLE t (v {kind})"
     )
 
-    async def stored(rows):
+    async def stored(rows, length=1):
         try:
-            assert await pool.copy_from("t", ["v"], rows) == 1
+            assert await pool.copy_from("t", ["v"], rows) == length
         except (psycopg.Error, UnicodeError):
             return "refused"
-        return await pool.fetch("DELETE FROM t RETURNING v::text")
+        return set(await pool.fetch("DELETE FROM t RETURNING v::text"))
 
-    for value in VALUES:  # A short list goes as text, and a source of unknown length need not.
-        assert await stored(iter([(value,)])) == await stored([(value,)]), value
+    for value in VALUES:
+        as_text = await stored([(value,)])  # As any short list goes.
+        assert await stored(iter([(value,)])) == as_text, value
+        assert await stored([(value,)] * 500, 500) == as_text, value
+
+
+@pytest.mark.parametrize("bad", [("a",), ("a", "b", "c"), (), "ab", {"a": 1, "b": 2}])
+async def test_a_misshapen_row_deep_in_a_list_is_refused(pool, admin, bad):
+    admin.execute("CREATE TABLE t (a text, b text)")
+    with pytest.raises((psycopg.DataError, TypeError), match="in row 601"):
+        await pool.copy_from("t", ["a", "b"], [*[("a", "b")] * 600, bad, ("a", "b")])
+    assert count(admin, "t") == 0
 
 
 async def test_binary_is_used_until_a_row_does_not_fit(pool, admin):

@@ -107,8 +107,9 @@ async def _copy_in_two_parts(
     session: Session, target: _Target, rows: Source[Sequence[object]], text: TextRows
 ) -> int:
     commits = not session.in_transaction
-    rest: Source[Sequence[object]] = aiter(rows) if isinstance(rows, AsyncIterable) else iter(rows)
     binary, buffer = BinaryRows(session, target.types), bytearray(BINARY_HEADER)
+    rest: Source[Sequence[object]]
+    rest = aiter(rows) if isinstance(rows, AsyncIterable) else binary.iterate(rows)
     misfit: Iterable[Sequence[object]] = ()
     if await _start_two_parts(session, target):
         try:

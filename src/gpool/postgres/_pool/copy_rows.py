@@ -3,7 +3,8 @@
 import datetime
 import decimal
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from operator import contains
 from typing import Any
 
@@ -48,6 +49,7 @@ class BinaryRows:
         adapters = session.converter.adapters
         self._allowed = [_stock_classes(adapters, oid) | {type(None)} for oid in types]
         self._last_shape: list[type] = []
+        self._vetted = False
         self._transformer = Transformer(session.converter)
         self._transformer.set_dumper_types(types, Format.BINARY)
 
@@ -55,14 +57,32 @@ class BinaryRows:
     def suit(types: Sequence[int]) -> bool:
         return all(oid in _SAME_IN_BINARY for oid in types)
 
+    def iterate(self, rows: Iterable[Sequence[Any]]) -> Iterator[Sequence[Any]]:
+        """Iterate for `write`. Rows already in memory are vetted by column, which is faster."""
+        if type(rows) not in (list, tuple):
+            return iter(rows)
+        return chain.from_iterable(self._vet_in_parts(iter(rows)))
+
+    def _vet_in_parts(self, rows: Iterator[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
+        while part := list(islice(rows, 256)):
+            self._vetted = (
+                {*map(type, part)} == {tuple}  # A list could change before it is written.
+                and {*map(len, part)} == {len(self._allowed)}
+                and all(
+                    allowed.issuperset(map(type, column))
+                    for allowed, column in zip(self._allowed, zip(*part, strict=True), strict=True)
+                )
+            )
+            yield part
+
     def write(self, row: Sequence[Any], buffer: bytearray) -> None:
-        # A binary dumper takes its value on trust: it would store True as 1.
-        if type(row) is not tuple and not isinstance(row, list | tuple):
-            raise Misfit(row)
-        if (shape := [*map(type, row)]) != self._last_shape or not shape:
-            if len(shape) != len(self._allowed) or not all(map(contains, self._allowed, shape)):
+        if not self._vetted:  # A binary dumper takes its value on trust: it would store True as 1.
+            if type(row) is not tuple and not isinstance(row, list | tuple):
                 raise Misfit(row)
-            self._last_shape = shape
+            if (shape := [*map(type, row)]) != self._last_shape or not shape:
+                if len(shape) != len(self._allowed) or not all(map(contains, self._allowed, shape)):
+                    raise Misfit(row)
+                self._last_shape = shape
         size = len(buffer)
         try:
             format_row_binary(row, self._transformer, buffer)
