@@ -4,7 +4,8 @@ import math
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Generic
+from typing import Any, Generic
+from weakref import WeakSet
 
 import trio
 from trio.lowlevel import current_task, enable_ki_protection, wait_task_rescheduled
@@ -25,6 +26,19 @@ class ForkedError(Error, RuntimeError):
     """A pool was used in a child process, which shares its sockets with the parent."""
 
 
+# Told of a fork, because asking for the process id would be a system call in every statement.
+_cores: "WeakSet[Core[Any]]" = WeakSet()
+
+
+def _note_fork() -> None:
+    for core in _cores:
+        core.forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
 class Core(Generic[C]):
     """Borrow with `slot = core.take() or await core.wait()`, then `release` in a `finally`."""
 
@@ -36,16 +50,18 @@ class Core(Generic[C]):
         self.instruments = self.stock.instruments
         self.now = self.stock.now
         self._waiters = self.stock.waiters
-        self.pid = os.getpid()
+        self.forked = False
+        self._pid = os.getpid()
         self._grace_ends = math.inf
         self._waits = 0
         self._abandoned_waits = 0
         self._time_waited = 0.0
+        _cores.add(self)
 
     def check_process(self) -> None:
-        if os.getpid() != self.pid:
+        if self.forked:
             raise ForkedError(
-                f"{self.config.label} belongs to process {self.pid}, from which this one was "
+                f"{self.config.label} belongs to process {self._pid}, from which this one was "
                 "forked: open a pool in each process, after the fork"
             )
 
@@ -60,7 +76,7 @@ class Core(Generic[C]):
     def take(self) -> Slot[C] | None:
         """Lend a connection if that needs no wait. Not a checkpoint."""
         stock, waiters = self.stock, self._waiters
-        if stock.closed or os.getpid() != self.pid:
+        if stock.closed or self.forked:
             self.check_open()
         if not stock.idle or waiters.others or waiters.holders:
             return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from os import getpid
 from typing import Any, TypeVar
 
 import psycopg
@@ -149,7 +148,7 @@ class Connection(Executor):
             raise diagnosis.gone(self._core, self._slot)
 
     def _check_free(self) -> None:
-        if self._released or self._slot.fate is not None or getpid() != self._core.pid:
+        if self._released or self._slot.fate is not None or self._core.forked:
             self._check_lent()
         if self._busy:
             raise trio.BusyResourceError(
@@ -172,7 +171,7 @@ class Connection(Executor):
                 self._check_lent()
             if level is not None:
                 level._check_usable()
-                if begin:
+                if begin and self._session.begin_owed:
                     await self._session.begin_if_owed()
                     level._check_open()
         except BaseException as error:
