@@ -149,19 +149,26 @@ def latency(job: Job, commits_per_second: int) -> Figures:
                 if len(delays) == count:
                     break
 
+    def on_commit(payload: bytes) -> None:
+        [committed] = struct.unpack_from("!q", payload, 18)
+        delays.append(time.time() - _POSTGRES_EPOCH - committed / 1e6)
+
     def on_message(message: Any) -> None:
         from psycopg2.extras import StopReplication
 
         if message.payload[:1] == b"C":
-            end, committed = struct.unpack_from("!Qq", message.payload, 10)
-            delays.append(time.time() - _POSTGRES_EPOCH - committed / 1e6)
-            message.cursor.send_feedback(flush_lsn=end)
+            on_commit(message.payload)
+            message.cursor.send_feedback(flush_lsn=message.data_start)
             if len(delays) == count:
                 raise StopReplication
 
     with _slot(job.dsn, "SELECT pg_create_logical_replication_slot('run', 'pgoutput')"):
         if job.side == "gpool":
             _subscribe(job.dsn, handle, typed=False, snapshot=False)
+        elif "trio" in job.side:
+            read = limits.commits_by_channel if "channel" in job.side else limits.commits
+            with limits.replication(job.dsn) as pgconn, writer():
+                trio.run(read, pgconn, count, on_commit)
         else:
             with _psycopg2_stream(job.dsn) as cursor, writer():
                 _consume(cursor, on_message)

@@ -1,12 +1,16 @@
-"""PostgreSQL's own clients, written in C: the most that the server and this machine allow."""
+"""The most that the server, this machine and trio allow: clients in C, and bare loops."""
 
 import math
 import re
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import psycopg
+import trio
+from psycopg.pq.abc import PGconn
 
 from gpool.testing._programs import find_programs
 
@@ -42,3 +46,36 @@ def pg_recvlogical(job: Job) -> Figures:
         file.seek(0)
         assert file.read().count(b"@example.com") == job.rows
     return {"rate": rate}
+
+
+@contextmanager
+def replication(dsn: str) -> Iterator[PGconn]:
+    pgconn = psycopg.pq.PGconn.connect(f"{dsn}?replication=database".encode())
+    try:
+        options = b"(proto_version '1', publication_names 'changes')"
+        started = pgconn.exec_(b"START_REPLICATION SLOT run LOGICAL 0/0 " + options)
+        assert started.status == psycopg.pq.ExecStatus.COPY_BOTH
+        yield pgconn
+    finally:
+        pgconn.finish()
+
+
+async def commits(pgconn: PGconn, count: int, handle: Callable[[bytes], None]) -> None:
+    """Hand over `count` Commit messages, decoding and confirming nothing."""
+    while count:
+        size, frame = pgconn.get_copy_data(1)
+        assert size >= 0
+        if not size:
+            await trio.lowlevel.wait_readable(pgconn.socket)
+            pgconn.consume_input()
+        elif (payload := frame.tobytes()[25:]).startswith(b"C"):
+            handle(payload)
+            count -= 1
+
+
+async def commits_by_channel(pgconn: PGconn, count: int, handle: Callable[[bytes], None]) -> None:
+    send, receive = trio.open_memory_channel[bytes](count)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(commits, pgconn, count, send.send_nowait)
+        for _ in range(count):
+            handle(await receive.receive())
