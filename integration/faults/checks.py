@@ -11,12 +11,13 @@ from ..support.servers import run_sql
 from .nemesis import CAP
 from .workload import ACCOUNTS, OPENING_BALANCE
 
+_FILES = {"outcomes": "transfer bigint, outcome text, story text", "acked": "id bigint"}
 # Each finds the rows that should not be.
 _SOURCE_CHECKS = {
     "money was made or lost": f"""
         SELECT sum(balance) FROM accounts HAVING sum(balance) <> {ACCOUNTS * OPENING_BALANCE}""",
     "transfers whose entries belie their outcome": """
-        SELECT transfer, outcome, found FROM outcomes
+        SELECT transfer, outcome, story, found FROM outcomes
         FULL JOIN (SELECT transfer, count(*) AS found FROM entries GROUP BY 1) e USING (transfer)
         WHERE (outcome, coalesce(found, 0)) IN
             (('committed', 2), ('absent', 0), ('unknown', 0), ('unknown', 2)) IS NOT TRUE""",
@@ -34,7 +35,7 @@ _CHECKSUMS = {
 def check_data(source, sink, folder, record):
     with psycopg.connect(source, application_name="admin") as conn:
         conn.execute("SET work_mem = '256MB'; SET temp_buffers = '256MB'")
-        for table, columns in [("outcomes", "transfer bigint, outcome text"), ("acked", "id int8")]:
+        for table, columns in _FILES.items():
             conn.execute(f"CREATE TEMP TABLE {table} ({columns})")
             with conn.cursor().copy(f"COPY {table} FROM STDIN") as copy:
                 copy.write((folder / table).read_bytes())

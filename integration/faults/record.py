@@ -19,8 +19,8 @@ class Record:
     def new_number(self):
         return next(self._numbers)
 
-    def transfer(self, number, outcome):
-        self._file.write(f"{number}\t{outcome}\n")
+    def transfer(self, number, outcome, story):
+        self._file.write(f"{number}\t{outcome}\t{story}\n")
 
     def violation(self, what):
         self.violations += 1

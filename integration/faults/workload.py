@@ -55,7 +55,7 @@ class Teller:
             await trio.sleep(rng.uniform(0, 1.5))
             operation, pool = rng.choice(OPERATIONS), self.engine.pool(rng.choice(POOLS))
             patience = rng.choice([5, 10 ** rng.uniform(-3.5, -1)])
-            outcome, ending = ABSENT, "cancelled"
+            outcome, ending, cause = ABSENT, "cancelled", ""
             try:
                 with trio.move_on_after(patience):
                     await operation(self, pool)
@@ -63,12 +63,13 @@ class Teller:
             except gpool.CommitUnknownError:
                 outcome = ending = UNKNOWN
             except Exception as error:
-                ending = "raised"
+                ending, cause = "raised", f" {type(error).__name__}"
                 if not is_documented(error):
                     record.violation(f"{operation.__name__} raised\n{traceback.format_exc()}")
             record.operations[ending] += 1
+            story = f"{operation.__name__} {ending}{cause}"
             for number, survives in self.undecided.items():
-                record.transfer(number, outcome if survives else ABSENT)
+                record.transfer(number, outcome if survives else ABSENT, story)
             self.undecided.clear()
 
     def new_transfer(self, survives=True):
