@@ -135,15 +135,15 @@ async def test_once_all_is_sent_a_cancel_goes_to_the_server(pool, admin, slow_co
 
 
 @every_way
-@pytest.mark.parametrize("then", ["success", "loss"])
+@pytest.mark.parametrize("then", ["success", "cancel refused", "loss"])
 async def test_once_all_is_sent_the_outcome_is_reported(proxy, admin, slow_commits, load, then):
     async def interfere():
         await until(lambda: backends(admin, "wait_event = 'advisory'"))
         if then == "loss":
             return await terminate_all(admin)
-        proxy.cancel_delay = 0.3
+        proxy.cancel_delay, proxy.refuse, links = 0.3, then == "cancel refused", proxy.accepted
         scope.cancel()
-        await until(lambda: proxy.cancels)
+        await until(lambda: proxy.accepted > links)
         admin.execute("SELECT pg_advisory_unlock(1)")
 
     async with gpool.open_pool(proxy.dsn) as pool, trio.open_nursery() as nursery:

@@ -68,7 +68,8 @@ class Proxy:
     async def _relay(self, client):
         self.accepted += 1
         if self.refuse:
-            return
+            # With input unread, a close is a reset. A cancel request takes a plain one as success.
+            return await trio.lowlevel.wait_readable(client.socket)
         link = Link()
         link.frozen = self._freeze_new
         self._links.add(link)

@@ -20,6 +20,7 @@ async def await_outcome(
 
     Once cancelled, this waits `cleanup_timeout` longer, and with `interrupt` asks the
     server to stop. If the work `commits`, a missing answer is `CommitUnknownError`.
+    The link may be closed on return, so `answer` must load any results itself.
     """
     try:
         try:

@@ -8,7 +8,7 @@ Statements are unnamed, so nothing goes stale and poolers need no care.
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 import trio
@@ -22,6 +22,8 @@ from .cache import Statement
 from .outcome import await_outcome
 from .session import Session
 from .statements import SUCCEEDED
+
+T = TypeVar("T")
 
 _BYTES_PER_TURN = 65536  # Sent between checkpoints.
 _OVERHEAD = 128  # About what a statement costs beyond its values.
@@ -45,21 +47,26 @@ async def executemany(session: Session, sql: str, rows: Iterable[Sequence[object
             except Exception as error:  # COMMIT may have been sent, so see it through.
                 unloadable.append(error)
 
-    await _Pipeline(session, add, "row").run(zip(repeat(sql), rows))
-    if unloadable:
-        raise unloadable[0]
-    status = (last.command_status or b"").decode() if last else ""
-    if status[-1:].isdigit():
-        status = f"{status.rpartition(' ')[0]} {count}"
-    return Result(count, status, returned)
+    def total() -> Result:
+        if unloadable:
+            raise unloadable[0]
+        status = (last.command_status or b"").decode() if last else ""
+        if status[-1:].isdigit():
+            status = f"{status.rpartition(' ')[0]} {count}"
+        return Result(count, status, returned)
+
+    return await _Pipeline(session, add, "row").run(zip(repeat(sql), rows), total)
 
 
 async def send_batch(session: Session, _: str, batch: Batch) -> list[Result]:
     results: list[PGresult] = []
+
+    def load() -> list[Result]:
+        transformer = session.converter.transformer()
+        return [loading.summary(transformer, result, None) for result in results]
+
     items = [(sqltext.render(sql, session.converter), args) for sql, args in batch]
-    await _Pipeline(session, results.append, "statement").run(items)
-    transformer = session.converter.transformer()
-    return [loading.summary(transformer, result, None) for result in results]
+    return await _Pipeline(session, results.append, "statement").run(items, load)
 
 
 class _Pipeline:
@@ -77,10 +84,12 @@ class _Pipeline:
         self._answering: Statement | None = None
         self._error: psycopg.Error | None = None
 
-    async def run(self, items: Iterable[tuple[str, Sequence[object]]]) -> None:
+    async def run(
+        self, items: Iterable[tuple[str, Sequence[object]]], conclude: Callable[[], T]
+    ) -> T:
         try:
             await self._feed(items)
-            await self._finish()
+            return await self._finish(conclude)
         except BaseException:
             if self._commits and self._begun:
                 self._session.owe_rollback()
@@ -194,18 +203,22 @@ class _Pipeline:
     def _blame(self, error: Exception, index: int, sql: str) -> None:
         error.add_note(f"in {self._noun} {index + 1} (index {index}): {sql[:200]}")
 
-    async def _finish(self) -> None:
+    async def _finish(self, conclude: Callable[[], T]) -> T:
+        async def answer() -> T:
+            await self._read_to_sync()
+            return conclude()
+
         if self._begun:
             await self._link.flush(on_input=self._take_results)
         if not self._begun:
             await trio.lowlevel.checkpoint()
-            return
+            return conclude()
         await trio.lowlevel.checkpoint_if_cancelled()
         commits = self._commits and self._error is None
         if commits:
             self._control(b"COMMIT")
         self._link.sync()
-        await await_outcome(self._session, self._read_to_sync, commits=commits, interrupt=True)
+        return await await_outcome(self._session, answer, commits=commits, interrupt=True)
 
     async def _read_to_sync(self) -> None:
         await self._link.flush(on_input=self._take_results)
