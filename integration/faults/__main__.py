@@ -36,6 +36,9 @@ POOL_OPTIONS = {
     "connect_timeout": 2,
     "cleanup_timeout": 2,
     "acquire_timeout": 3,
+    # On a slow machine a longer queue never drains: short deadlines all pass in it, not in a
+    # statement, and the wait outlasts acquire_timeout though the pool is well.
+    "max_waiting": 30,
 }
 
 

@@ -71,7 +71,8 @@ async def acker(source, path):
     async def work(stream):
         async for event in stream:
             if event.table == "entries":
-                await trio.sleep(1 if random.random() < 0.002 else random.uniform(0, 0.005))
+                # Stragglers, so that a kill always finds events that are read and not done.
+                await trio.sleep(1 if random.random() < 0.02 else random.uniform(0, 0.005))
                 os.write(file, f"{event.after['id']}\n".encode())
             stream.ack(event)
 

@@ -9,10 +9,8 @@ from contextlib import suppress
 import psycopg
 import trio
 
-import gpool
-
 from ..support.servers import run_sql
-from .workload import POOLS
+from .workload import NO_CONNECTION, POOLS
 
 CAP = 8
 _DDL = [
@@ -80,10 +78,13 @@ class Nemesis:
 
     async def expect_recovery(self):
         for name in POOLS:
+            pool, error = self.engine.pool(name), None
             with trio.move_on_after(15) as scope:
-                while not await answers(self.engine.pool(name)):
+                while error := await probe(pool):
                     await trio.sleep(0.05)
-            self.record.expect(not scope.cancelled_caught, f"the {name} pool did not recover")
+            if scope.cancelled_caught:
+                state = f"{error!r}\n{pool.statistics()}\n{pool.leases()}"
+                self.record.violation(f"the {name} pool did not recover: {state}")
 
     async def sql(self, sql):
         with suppress(psycopg.OperationalError):  # Another fault may have stopped the server.
@@ -149,12 +150,14 @@ class Nemesis:
 FAULTS = [
     *[Nemesis.terminate_backends, Nemesis.terminate_senders, Nemesis.restart, Nemesis.crash],
     *[Nemesis.freeze, Nemesis.delay, Nemesis.delay_cancels, Nemesis.cut],
-    *[Nemesis.kill_mirror, Nemesis.kill_acker, Nemesis.ddl, Nemesis.ddl],
+    *[Nemesis.kill_mirror, Nemesis.kill_acker, Nemesis.kill_acker, Nemesis.ddl, Nemesis.ddl],
     *[Nemesis.resize, Nemesis.evict],
 ]
 
 
-async def answers(pool):
-    with suppress(gpool.ConnectError, gpool.PoolTimeoutError, psycopg.OperationalError):
-        return await pool.fetchval("SELECT 1") == 1
-    return False
+async def probe(pool):
+    """Return the error that keeps the pool from answering, if there is one."""
+    try:
+        assert await pool.fetchval("SELECT 1") == 1
+    except (*NO_CONNECTION, psycopg.OperationalError) as error:
+        return error

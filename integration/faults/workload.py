@@ -31,11 +31,12 @@ CREATE PUBLICATION bank FOR TABLE accounts, entries
 
 COLUMNS = ["transfer", "account", "amount"]
 INSERT = "INSERT INTO entries (transfer, account, amount) VALUES ($1, $2, $3)"
+NO_CONNECTION = gpool.ConnectError, gpool.PoolTimeoutError, gpool.TooManyWaitersError
 
 
 def is_documented(error):
     """Whether the faults explain an error. A stray cancel, 57014, is what they must not cause."""
-    if isinstance(error, gpool.ConnectError | gpool.PoolTimeoutError | gpool.CommitUnknownError):
+    if isinstance(error, (*NO_CONNECTION, gpool.CommitUnknownError)):
         return True
     if not isinstance(error, psycopg.Error):
         return False
