@@ -158,11 +158,11 @@ each_sample = pytest.mark.parametrize("message", SAMPLES.values(), ids=SAMPLES)
 
 @each_sample
 def test_a_message_cut_short_or_padded_is_refused(message):
-    decoder = knowing(WIDE, typed=True)
-    decoder.decode(message)
+    opening = [SAMPLES["relation"]] + ([] if message == SAMPLES["begin"] else [SAMPLES["begin"]])
+    sequence(*opening, message, typed=True)
     for wrong in [*(message[:size] for size in range(len(message))), message + b"\0"]:
         with pytest.raises(DecodeError):
-            decoder.decode(wrong)
+            sequence(*opening, wrong, typed=True)
 
 
 @each_sample

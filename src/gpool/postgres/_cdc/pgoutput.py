@@ -1,5 +1,7 @@
 """Version 1 of the `pgoutput` protocol: bytes in, messages out, no I/O.
 
+Begin and Commit hold nothing but positions, and are read by `sequencer`.
+
 Invariants:
 
 - Any input is decoded or raises `DecodeError`. A length is only ever used to slice.
@@ -12,11 +14,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...cdc import Column, DecodeError, Event, Op
-from ...cdc._event import Origin, Subject, Values, new_event
+from ...cdc._event import Subject, Values, new_event
 from .values import ERRORS, Convert, builtin_oid, converter
-
-EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from 2000, Python from 1970.
-_END_OF_TIME = 250 * 10**15  # Near the end of `datetime`.
 
 _INSERT, _UPDATE, _DELETE = b"IUD"
 _NEW, _KEY, _OLD = b"NKO"
@@ -26,19 +25,6 @@ _OPS = {_INSERT: Op.INSERT, _UPDATE: Op.UPDATE, _DELETE: Op.DELETE}
 _uint32 = struct.Struct("!I").unpack_from
 _row_head = struct.Struct("!BIBH").unpack_from
 _tuple_head = struct.Struct("!BH").unpack_from
-_begin_fields = struct.Struct("!xQqI").unpack_from
-_commit = struct.Struct("!2xQQ").unpack_from
-_new = tuple.__new__  # A named tuple's own constructor is a Python function.
-
-
-class Begin(NamedTuple):
-    commit_lsn: int
-    origin: Origin
-
-
-class Commit(NamedTuple):
-    commit_lsn: int
-    end_lsn: int
 
 
 class LoneMessage(NamedTuple):
@@ -48,7 +34,7 @@ class LoneMessage(NamedTuple):
     event: Event
 
 
-Message = Event | list[Event] | Begin | Commit | LoneMessage | None
+Message = Event | list[Event] | LoneMessage | None
 
 
 # A table, its column names, and what types its values. Plain, which unpacks fastest.
@@ -92,10 +78,6 @@ class Decoder:
                     message = new_event(_OPS[kind], subject, None, row, end)
                 else:
                     message, end = self._change(data, end, kind, part, self._relations[oid], row)
-            elif kind == 66:  # B
-                message, end = _begin(data, at), at + 21
-            elif kind == 67:  # C
-                message, end = _new(Commit, _commit(data, at)), at + 26
             else:
                 fields = _Fields(data, at + 1)
                 message, end = _READERS[kind](self, fields), fields.at
@@ -177,11 +159,6 @@ _READERS: dict[int, Callable[[Decoder, _Fields], Message]] = {
     ord("O"): Decoder._ignore,  # Origin.
     ord("A"): Decoder._ignore,  # Stream Abort: 18 sends strays after a large rollback.
 }
-
-
-def _begin(data: bytes, at: int) -> Begin:
-    lsn, time, xid = _begin_fields(data, at)
-    return _new(Begin, (lsn, (xid, time + EPOCH if -EPOCH <= time < _END_OF_TIME else None)))
 
 
 def _row(data: bytes, at: int, width: int, names: tuple[str, ...]) -> tuple[Values, int]:

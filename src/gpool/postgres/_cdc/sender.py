@@ -22,8 +22,7 @@ from .._wire.connect import ConnectError
 from .._wire.link import check
 from . import publications, slots
 from .options import Config
-from .pgoutput import EPOCH
-from .sequencer import Sequencer
+from .sequencer import EPOCH, Sequencer
 from .server import Server, ordinary_link
 
 _status = struct.Struct("!cQQQq?").pack

@@ -14,11 +14,17 @@ import struct
 from ...cdc import DecodeError, Event, Op
 from ...cdc._event import NO_ORIGIN
 from ...cdc._position import At
-from .pgoutput import Begin, Commit, Decoder, LoneMessage
+from .pgoutput import Decoder, LoneMessage
 
-_DATA, _KEEPALIVE = b"wk"
+EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from 2000, Python from 1970.
+_END_OF_TIME = 250 * 10**15  # Near the end of `datetime`.
+
+_DATA, _KEEPALIVE, _BEGIN, _COMMIT = b"wkBC"
 _HEADER_SIZE = 25
-_keepalive = struct.Struct("!xQ8x?")
+# Each of these reads a whole frame, and refuses one of another length.
+_keepalive = struct.Struct("!xQ8x?").unpack
+_begin = struct.Struct("!26xQqI").unpack
+_commit = struct.Struct("!27xQQ8x").unpack
 _MESSAGE = Op.MESSAGE
 
 
@@ -46,21 +52,22 @@ class Sequencer:
 
     def feed(self, frame: bytes) -> None:
         """Take one CopyData payload, or raise `DecodeError`."""
-        if not frame or frame[0] != _DATA:
-            self._keepalive(frame)
-            return
-        message = self._decode(frame, _HEADER_SIZE)
-        if type(message) is Event:
-            self._change(message)
-        elif type(message) is Begin:
-            self._begin(message, frame)
-        elif type(message) is Commit:
-            self._commit(message)
-        elif type(message) is LoneMessage:
-            self._lone_message(message, frame)
-        elif type(message) is list:
-            for event in message:
-                self._change(event)
+        try:
+            if frame[0] != _DATA:
+                self._keepalive(frame)
+            elif (kind := frame[_HEADER_SIZE]) == _BEGIN:
+                self._begin(frame)
+            elif kind == _COMMIT:
+                self._commit(frame)
+            elif type(message := self._decode(frame, _HEADER_SIZE)) is Event:
+                self._change(message)
+            elif type(message) is LoneMessage:
+                self._lone_message(message, frame)
+            elif type(message) is list:
+                for event in message:
+                    self._change(event)
+        except (IndexError, struct.error):
+            raise _unknown(frame) from None
 
     def _change(self, event: Event) -> None:
         if (lsn := self._commit_lsn) is None:
@@ -74,16 +81,19 @@ class Sequencer:
             self.events.append(self._held)
         self._held = event
 
-    def _begin(self, begin: Begin, frame: bytes) -> None:
-        if self._admit(begin.commit_lsn, frame):
-            self._commit_lsn, self._origin = begin
+    def _begin(self, frame: bytes) -> None:
+        lsn, time, xid = _begin(frame)
+        if self._admit(lsn, frame):
+            self._commit_lsn = lsn
+            self._origin = xid, time + EPOCH if -EPOCH <= time < _END_OF_TIME else None
             self._index = 0
-            self._skip = self._resume[1] if begin.commit_lsn == self._resume[0] else 0
+            self._skip = self._resume[1] if lsn == self._resume[0] else 0
 
-    def _commit(self, commit: Commit) -> None:
-        if commit.commit_lsn != self._commit_lsn or commit.end_lsn <= commit.commit_lsn:
+    def _commit(self, frame: bytes) -> None:
+        lsn, end_lsn = _commit(frame)
+        if lsn != self._commit_lsn or end_lsn <= lsn:
             raise DecodeError("a commit does not match the transaction that was begun")
-        self._end(commit.end_lsn, self._held)
+        self._end(end_lsn, self._held)
         self._commit_lsn = self._held = None
 
     def _lone_message(self, message: LoneMessage, frame: bytes) -> None:
@@ -91,13 +101,15 @@ class Sequencer:
             self._end(message.end_lsn, message.event if self._messages else None)
 
     def _keepalive(self, frame: bytes) -> None:
-        if len(frame) != _keepalive.size or frame[0] != _KEEPALIVE:
-            raise DecodeError(f"cannot decode a replication frame that starts {frame[:1]!r}")
-        lsn, reply_wanted = _keepalive.unpack(frame)
-        self.reply_wanted |= reply_wanted
-        self.received = max(self.received, lsn)
-        if self._commit_lsn is None and self._admit(lsn, frame):
-            self._end(lsn, None)
+        if frame[0] != _KEEPALIVE:
+            raise _unknown(frame)
+        lsn, reply_wanted = _keepalive(frame)
+        if reply_wanted:
+            self.reply_wanted = True
+        if lsn > self.reached or lsn >= self.limit:  # Most only repeat the end of a commit.
+            self.received = max(self.received, lsn)
+            if self._commit_lsn is None and self._admit(lsn, frame):
+                self._end(lsn, None)
 
     def _admit(self, lsn: int, frame: bytes) -> bool:
         if self._commit_lsn is not None:
@@ -116,4 +128,10 @@ class Sequencer:
             self.events.append(last)
         if lsn > self.reached:  # Just after connecting, keepalives can lie in the past.
             self.reached = lsn
-            self.received = max(self.received, lsn)
+            if lsn > self.received:
+                self.received = lsn
+
+
+def _unknown(frame: bytes) -> DecodeError:
+    kind = frame[:1] + frame[_HEADER_SIZE : _HEADER_SIZE + 1]
+    return DecodeError(f"cannot decode a replication frame of kind {kind!r} and {len(frame)} bytes")
