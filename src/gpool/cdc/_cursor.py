@@ -5,8 +5,6 @@ gave out. That is done when the same loop, in the same task, comes back; any oth
 gets it again. With `manual_ack` nothing is held, and only `ack` finishes an event.
 """
 
-from typing import Any
-
 import trio
 from trio.lowlevel import current_task
 
@@ -40,7 +38,7 @@ class Cursor:
             )
         self._ledger.finish((event,))
 
-    def arrive(self, loop: Loop[Any]) -> None:
+    def arrive(self, loop: Loop) -> None:
         """Settle what was given out before, as `loop` asks for more."""
         if self.feed.closed:
             self.feed.check_open()
@@ -63,10 +61,10 @@ class Cursor:
             self._rewind()
             self._seat = loop.seat = Seat(loop)
 
-    def is_seated(self, loop: Loop[Any]) -> bool:
+    def is_seated(self, loop: Loop) -> bool:
         return loop.seat is self._seat
 
-    def _arrive_manually(self, loop: Loop[Any]) -> None:
+    def _arrive_manually(self, loop: Loop) -> None:
         if (unread := self._unread()) is None or unread.seat.is_taken_by_another_task():
             return
         if unread.seat is loop.seat:
@@ -103,7 +101,7 @@ class Cursor:
         if again:
             self.feed.put_back(again, boundary)
 
-    async def _wait(self, loop: Loop[Any]) -> None:
+    async def _wait(self, loop: Loop) -> None:
         """Checkpoint until the feed's next event is for `loop`."""
         feed = self.feed
         while await feed.wait():
@@ -119,17 +117,18 @@ class Cursor:
                 return
         feed.raise_ending()
 
-    async def next_event(self, loop: Loop[Event]) -> Event:
+    def take_event(self) -> Event | None:
+        """Take the next event, unless it is absent or `_wait` has something to settle first."""
         feed = self.feed
-        if not await feed.wait() or self._skipping or self._transaction is not None:
-            await self._wait(loop)
+        if not feed.ready or feed.stopped or self._skipping or self._transaction is not None:
+            return None
         self._held_from_boundary = feed.between_transactions
         event = feed.take()
         if not self._manual:
             self._held = [event]
         return event
 
-    async def next_batch(self, limit: float, patience: float, loop: Loop[Any]) -> list[Event]:
+    async def next_batch(self, limit: float, patience: float, loop: Loop) -> list[Event]:
         await self._wait(loop)
         boundary = self.feed.between_transactions
         batch = self.feed.take_many(limit)
@@ -153,7 +152,7 @@ class Cursor:
             batch += (more := self.feed.take_many(limit - len(batch)))
             size += sum(event._size for event in more)
 
-    async def next_transaction(self, loop: Loop[Any]) -> Transaction:
+    async def next_transaction(self, loop: Loop) -> Transaction:
         await self._wait(loop)
         first = self.feed.take()
         if self._manual or loop.seat is None:

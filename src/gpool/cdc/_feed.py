@@ -25,11 +25,12 @@ class Feed:
         self.capacity = capacity
         self.count = 0
         self.size = 0
-        self.delivered = 0
         self.closed = False
+        self.stopped = False
         self.between_transactions = True
+        self.ready: deque[Event] = deque()  # Received, and not yet taken.
+        self._entered = 0  # Events put, less any that a close discarded.
         self._send, self._receive = trio.open_memory_channel[list[Event]](capacity)
-        self._ready: deque[Event] = deque()  # Received, and not yet taken.
         self._receiving = trio.StrictFIFOLock()  # Keeps chunks in order when several tasks loop.
         self._room = trio.lowlevel.ParkingLot()
         self._pushing_back = False
@@ -37,8 +38,11 @@ class Feed:
         self._sealed = False  # No more chunks will be sent.
         self._exhausted = False  # No more will be received.
         self._stopping = False
-        self._stopped = False
         self._failure: Exception | None = None
+
+    @property
+    def delivered(self) -> int:
+        return self._entered - self.count
 
     # The reader's side.
 
@@ -55,8 +59,10 @@ class Feed:
     def put(self, events: list[Event]) -> None:
         """Add a chunk, which there must be room for."""
         self.ledger.enter(events)
+        self._entered += len(events)
         self.count += len(events)
-        self.size += sum([event._size for event in events])
+        for event in events:
+            self.size += event._size
         if events and not self._sealed:
             self._send.send_nowait(events)
 
@@ -73,28 +79,28 @@ class Feed:
 
     async def wait(self) -> bool:
         """Checkpoint until an event can be taken. If none ever can, return False."""
-        if self._ready or self._exhausted or self._stopped:
+        if self.ready or self._exhausted or self.stopped:
             await checkpoint()
-            if self._ready:
-                return not self._stopped
-        while not (self._ready or self._exhausted or self._stopped):
+            if self.ready:
+                return not self.stopped
+        while not (self.ready or self._exhausted or self.stopped):
             if self._receiving.locked():
                 await self._receiving.acquire()
             else:
                 self._receiving.acquire_nowait()  # Receiving is the checkpoint.
             try:
-                if not self._ready:
-                    self._ready += await self._receive.receive()
+                if not self.ready:
+                    self.ready += await self._receive.receive()
             except trio.EndOfChannel:
                 self._exhausted = True
             finally:
                 self._receiving.release()
-        return bool(self._ready) and not self._stopped
+        return bool(self.ready) and not self.stopped
 
     def raise_ending(self) -> NoReturn:
         """Say why `wait` returned False. A failure never looks like the end."""
         self.check_open()
-        if self._failure is None or self._stopped:
+        if self._failure is None or self.stopped:
             raise StopAsyncIteration
         raise self._failure
 
@@ -103,13 +109,17 @@ class Feed:
             raise SubscriberClosedError("the stream is closed: use it inside its `async with`")
 
     def take(self) -> Event:
-        event = self._ready.popleft()
-        self._taken(1, event._size, event)
+        event = self.ready.popleft()
+        self.count -= 1
+        self.size -= event._size
+        self.between_transactions = event.ends_transaction
+        if self._stopping or (self._pushing_back and self.count <= self._low_water):
+            self._after_taking()
         return event
 
     def take_many(self, limit: float) -> list[Event]:
         """Take what has come, up to `limit`, the end of a load, or the boundary of a stop."""
-        ready, stopping, load_end = self._ready, self._stopping, Op.SNAPSHOT_END
+        ready, stopping, load_end = self.ready, self._stopping, Op.SNAPSHOT_END
         if not self._receiving.locked():
             with suppress(trio.WouldBlock, trio.EndOfChannel):
                 while len(ready) < limit:
@@ -120,14 +130,13 @@ class Feed:
             size += event._size
             if event.ends_transaction and (stopping or event.op is load_end):
                 break
-        self._taken(len(events), size, events[-1])
+        self.count -= len(events)
+        self.size -= size
+        self.between_transactions = events[-1].ends_transaction
+        self._after_taking()
         return events
 
-    def _taken(self, count: int, size: int, last: Event) -> None:
-        self.count -= count
-        self.size -= size
-        self.delivered += count
-        self.between_transactions = last.ends_transaction
+    def _after_taking(self) -> None:
         if self._stopping:
             self.stop()
         # Waking the reader for every free place would shrink chunks to one event.
@@ -137,10 +146,9 @@ class Feed:
 
     def put_back(self, events: list[Event], between_transactions: bool) -> None:
         """Undo the taking of `events`."""
-        self._ready.extendleft(reversed(events))
+        self.ready.extendleft(reversed(events))
         self.count += len(events)
         self.size += sum(event._size for event in events)
-        self.delivered -= len(events)
         self.between_transactions = between_transactions
         if self._receiving.locked() and not self._sealed:
             with suppress(trio.WouldBlock):
@@ -149,14 +157,15 @@ class Feed:
     def stop(self) -> None:
         self._stopping = True
         if self.between_transactions:
-            self._stopped = True
+            self.stopped = True
             self._seal()
 
     def close(self) -> None:
-        self.closed = self._stopped = True
+        self.closed = self.stopped = True
         self._seal()
-        self._ready.clear()
+        self.ready.clear()
         with suppress(trio.EndOfChannel):
             while True:
                 self._receive.receive_nowait()
+        self._entered -= self.count
         self.count = self.size = 0

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 import trio
+from trio.lowlevel import checkpoint
 
 from ._event import Event
 
@@ -16,24 +17,53 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Loop(Generic[T]):
+class Loop:
     """One `async for`. Only a step of the same loop counts as coming back."""
 
-    def __init__(self, cursor: Cursor, step: Callable[[Loop[T]], Awaitable[T]]) -> None:
+    # Given up when a step raises: the traceback may keep the loop alive, but it has ended.
+    seat: Seat | None = None
+
+
+class EventLoop(Loop):
+    """The loop over single events. Its usual step awaits nothing but the checkpoint."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+
+    def __aiter__(self) -> EventLoop:
+        return EventLoop(self._cursor)
+
+    async def __anext__(self) -> Event:
+        cursor = self._cursor
+        cursor.arrive(self)
+        try:
+            if cursor.feed.ready:
+                await checkpoint()
+            else:
+                await cursor.feed.wait()
+            return cursor.take_event() or (await cursor.next_batch(1, 0, self))[0]
+        except BaseException:
+            self.seat = None
+            raise
+
+
+class GroupLoop(Loop, Generic[T]):
+    """A loop over batches or transactions."""
+
+    def __init__(self, cursor: Cursor, step: Callable[[Loop], Awaitable[T]]) -> None:
         self._cursor = cursor
         self._step = step
-        self.seat: Seat | None = None
 
-    def __aiter__(self) -> Loop[T]:
+    def __aiter__(self) -> GroupLoop[T]:
         # A new one, or looping again over a saved `stream.batches()` would finish its last batch.
-        return Loop(self._cursor, self._step)
+        return GroupLoop(self._cursor, self._step)
 
     async def __anext__(self) -> T:
         self._cursor.arrive(self)
         try:
             return await self._step(self)
         except BaseException:
-            self.seat = None  # The traceback may keep this loop alive, but it has ended.
+            self.seat = None
             raise
 
 
@@ -44,7 +74,7 @@ class Seat:
     reference tells a loop that is busy in its body from one that is over.
     """
 
-    def __init__(self, loop: Loop[Any]) -> None:
+    def __init__(self, loop: Loop) -> None:
         self.task = trio.lowlevel.current_task()
         self._loop = weakref.ref(loop)
 
@@ -75,7 +105,7 @@ class Transaction:
     async def __anext__(self) -> Event:
         feed = self._cursor.feed
         if self.first is not None or self.last_taken or self.expired:
-            await trio.lowlevel.checkpoint()
+            await checkpoint()
             feed.check_open()
         elif not await feed.wait() and not self.last_taken:
             feed.raise_ending()

@@ -12,7 +12,7 @@ from ._errors import NoTablesError
 from ._event import Event
 from ._feed import Feed
 from ._interfaces import EventStream, StreamStatistics, Table
-from ._loops import Loop
+from ._loops import EventLoop, GroupLoop
 from ._position import Position
 
 
@@ -31,7 +31,7 @@ class FedStream(EventStream):
         self._feed = feed
         self._source = source
         self._cursor = Cursor(feed, manual_ack)
-        self._direct = Loop(self._cursor, self._cursor.next_event)
+        self._direct = EventLoop(self._cursor)
 
     def __repr__(self) -> str:
         return f"<EventStream at {self.position}{', closed' if self._feed.closed else ''}>"
@@ -51,10 +51,10 @@ class FedStream(EventStream):
         patience = _options.seconds("max_wait", max_wait, zero=True)
         if limit == patience == math.inf:
             raise InvalidConfigError("a batch would never end: set max_size or max_wait")
-        return Loop(self._cursor, partial(self._cursor.next_batch, limit, patience))
+        return GroupLoop(self._cursor, partial(self._cursor.next_batch, limit, patience))
 
     def transactions(self) -> AsyncIterator[AsyncIterable[Event]]:
-        return Loop(self._cursor, self._cursor.next_transaction)
+        return GroupLoop(self._cursor, self._cursor.next_transaction)
 
     def ack(self, event: Event) -> None:
         self._cursor.ack(event)
