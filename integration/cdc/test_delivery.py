@@ -1,6 +1,7 @@
 """No change is lost, wherever a consumer stops."""
 
 import sys
+import time
 from itertools import pairwise
 
 import psycopg
@@ -8,6 +9,7 @@ import pytest
 import trio
 
 from gpool.cdc import AlreadySubscribedError, Position, SubscriberClosedError
+from gpool.postgres._cdc.sequencer import Sequencer
 
 from ..support.waiting import until
 from .helpers import has_id, ids, span, take, take_until
@@ -228,6 +230,34 @@ async def test_statistics_show_the_backlog(source):
         now = stream.statistics()
     assert (now.buffered_events, now.delivered_events, now.reconnects, now.lag) == (0, 50, 0, 0)
     assert now.received_lsn >= now.confirmed_lsn
+
+
+async def test_a_flood_that_holds_no_event_leaves_other_tasks_their_turns(
+    source, monkeypatch, nursery
+):
+    read_between_turns, feed = [0], Sequencer.feed
+
+    def feed_slower_than_the_server(self, frame):
+        time.sleep(0.0001)
+        read_between_turns[-1] += len(frame)
+        feed(self, frame)
+
+    async def take_turns():
+        while True:
+            await trio.lowlevel.checkpoint()
+            if read_between_turns[-1]:
+                read_between_turns.append(0)
+
+    monkeypatch.setattr(Sequencer, "feed", feed_slower_than_the_server)
+    nursery.start_soon(take_turns)
+    async with source.stream() as stream:
+        source.sql(
+            "SELECT count(pg_logical_emit_message(true, 'unwanted', repeat('x', 2000))) "
+            "FROM generate_series(1, 5000)"
+        )
+        source.insert(1)
+        assert ids(await take(stream, 1)) == [1]
+    assert sum(read_between_turns) > 10**7 and max(read_between_turns) < 10**6
 
 
 async def test_one_stream_at_a_time_and_none_after_closing(source):

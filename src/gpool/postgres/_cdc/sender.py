@@ -27,6 +27,9 @@ from .server import Server, ordinary_link
 
 _status = struct.Struct("!cQQQq?").pack
 _PROBE_PERIOD = 3.0
+# After a read of this many bytes there is probably more, and looking costs less than waiting.
+# A wait is a checkpoint, so only so many in a row are skipped.
+_FLOOD, _EAGER_READS = 4096, 16
 
 
 class Sender:
@@ -45,6 +48,8 @@ class Sender:
         self._unanswered: int | None = None  # Ticks spent in this wait for input, if in one.
         self._dropped: str | None = None
         self._skipping_changes = False
+        self._run = 0  # Bytes taken since the socket was last read.
+        self._eager_reads = 0
 
     async def start(self) -> None:
         config, lsn = self._config, LSN(self._feed.ledger.latest[0])
@@ -83,15 +88,20 @@ class Sender:
             size, frame = get(1)
             if self._skipping_changes:
                 raise publications.missing_in_the_past(self._config.publication)
-            if size <= 0:
+            if size > 0:
+                take(frame.tobytes())
+                room -= size
+                self._run += size
+            elif size == 0 and self._run >= _FLOOD and self._eager_reads:
+                self._run, self._eager_reads = 0, self._eager_reads - 1
+                self.link.pgconn.consume_input()
+            else:
                 break
-            take(frame.tobytes())
-            room -= size
             self.has_answered = True
         return size
 
     async def wait_for_input(self) -> None:
-        self._unanswered = 0
+        self._unanswered, self._run, self._eager_reads = 0, 0, _EAGER_READS
         try:
             await self.link.read()
         except psycopg.OperationalError:
