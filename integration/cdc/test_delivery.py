@@ -232,6 +232,24 @@ async def test_statistics_show_the_backlog(source):
     assert now.received_lsn >= now.confirmed_lsn
 
 
+async def test_a_loop_that_has_caught_up_reads_the_link_until_it_stalls(source, monkeypatch):
+    readers, feed = [], Sequencer.feed
+
+    def note_the_task(self, frame):
+        readers.append(trio.lowlevel.current_task())
+        feed(self, frame)
+
+    monkeypatch.setattr(Sequencer, "feed", note_the_task)
+    async with source.stream() as stream:
+        last = 0
+        while trio.lowlevel.current_task() not in readers:
+            source.insert(last := last + 1)
+            assert ids(await take(stream, 1)) == [last]
+        source.insert(last + 1, last + 5)
+        await until(lambda: stream.statistics().buffered_events == 5)
+        assert ids(await take(stream, 5)) == span(last + 1, last + 5)
+
+
 async def test_a_flood_that_holds_no_event_leaves_other_tasks_their_turns(
     source, monkeypatch, nursery
 ):

@@ -71,6 +71,21 @@ async def test_a_silent_link_is_replaced_and_an_idle_one_is_not(source, proxy):
         assert stream.statistics().reconnects == 1
 
 
+@pytest.mark.parametrize("fault", ["freeze", "cut"])
+async def test_a_link_is_replaced_under_a_loop_that_waits_on_it(source, proxy, nursery, fault):
+    source.set("wal_sender_timeout = '1s'")
+
+    async def break_the_link(feed):
+        await until(lambda: feed._loan is not None and feed._loan.waiting)
+        getattr(proxy, fault)()
+        source.insert(1)
+
+    async with source.stream(proxy.dsn) as stream:
+        nursery.start_soon(break_the_link, stream._feed)
+        assert ids(await take(stream, 1)) == [1]
+        assert stream.statistics().reconnects == 1
+
+
 @pytest.mark.parametrize("step", [b"pg_publication", b"pg_replication_slots", b"START_REPL"])
 async def test_a_link_that_goes_silent_while_reconnecting_is_replaced(source, proxy, step):
     source.set("wal_sender_timeout = '500ms'")

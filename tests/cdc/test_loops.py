@@ -242,6 +242,21 @@ async def test_with_manual_ack_a_cancelled_batch_goes_to_a_task_that_is_waiting(
         assert numbers(await drain(stream)) == [1, 2]
 
 
+async def test_a_batch_put_back_as_its_waiting_rival_is_cancelled_leaves_the_buffer_whole(
+    autojump_clock,
+):
+    stream = Stream(1, manual_ack=True, capacity=1)
+    batch = await anext(stream.batches())
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(drain, stream)
+        await wait_all_tasks_blocked()
+        nursery.cancel_scope.cancel()
+        stream.feed.put_back(batch, True)
+    assert numbers([await anext(stream)]) == [1]
+    stream.put(1)
+    assert numbers(await drain(stream)) == [2]
+
+
 @pytest.mark.parametrize("batches", [False, True])
 async def test_stop_ends_loops_at_the_next_boundary(autojump_clock, batches):
     stream, seen = Stream(3, 1), []

@@ -3,6 +3,8 @@
 Events cross a bounded memory channel in chunks, since a send for each would cost more than
 decoding it. The reader waits for room before it reads, so a full feed pushes back on the
 server. An event leaves only through a sync `take`, so no cancellation can drop one.
+
+While a loan is open the channel is empty, and a loop's own steps put events straight in `ready`.
 """
 
 from collections import deque
@@ -15,6 +17,7 @@ from trio.lowlevel import checkpoint
 from ._errors import SubscriberClosedError
 from ._event import Event, Op
 from ._ledger import Ledger
+from ._loan import Loan
 
 MAX_BYTES = 64 * 2**20
 
@@ -32,6 +35,8 @@ class Feed:
         self._entered = 0  # Events put, less any that a close discarded.
         self._send, self._receive = trio.open_memory_channel[list[Event]](capacity)
         self._receiving = trio.StrictFIFOLock()  # Keeps chunks in order when several tasks loop.
+        self._loan: Loan | None = None
+        self._shared = False  # Tasks have waited together, so none of them is lent the input.
         self._room = trio.lowlevel.ParkingLot()
         self._pushing_back = False
         self._low_water = capacity // 2
@@ -50,6 +55,31 @@ class Feed:
     def full(self) -> bool:
         return self._pushing_back or self.count >= self.capacity or self.size >= MAX_BYTES
 
+    @property
+    def starved(self) -> bool:
+        """Whether a lone loop has had everything, and would get the next chunk at once."""
+        return not (self.count or self._shared) and self._has_receiver()
+
+    def _has_receiver(self) -> bool:
+        return self._receiving.locked() and self._send.statistics().tasks_waiting_receive > 0
+
+    async def lend(self, loan: Loan) -> int:
+        """Let the loop read for itself. The feed must have been `starved` since the last await."""
+        self._loan = loan
+        self._wake_receiver()
+        try:
+            return await loan.wait_until_returned()
+        finally:
+            self._loan = None
+
+    def _wake_receiver(self) -> None:
+        if self._has_receiver():  # Or the empty chunk would take a real one's place.
+            self._send.send_nowait([])
+
+    def _end_loan(self) -> None:
+        if self._loan is not None:
+            self._loan.end()
+
     async def wait_for_room(self) -> None:
         """Return once a chunk may be put. Checkpoints only if it has to wait."""
         while self.full:
@@ -63,7 +93,10 @@ class Feed:
         self.count += len(events)
         for event in events:
             self.size += event._size
-        if events and not self._sealed:
+        if self._loan is not None and self._loan.stepping:
+            self.ready += events
+        elif events and not self._sealed:
+            self._end_loan()
             self._send.send_nowait(events)
 
     def fail(self, error: Exception) -> None:
@@ -73,6 +106,7 @@ class Feed:
 
     def _seal(self) -> None:
         self._sealed = True
+        self._end_loan()
         self._send.close()
 
     # The consumer's side.
@@ -84,8 +118,14 @@ class Feed:
             if self.ready:
                 return not self.stopped
         while not (self.ready or self._exhausted or self.stopped):
-            if self._receiving.locked():
+            loan = self._loan
+            if self._receiving.locked() or (loan and loan.open and loan.waiting):
+                self._shared = True
+                self._end_loan()
                 await self._receiving.acquire()
+            elif loan and loan.open:
+                await loan.draw()
+                continue
             else:
                 self._receiving.acquire_nowait()  # Receiving is the checkpoint.
             try:
@@ -120,7 +160,7 @@ class Feed:
     def take_many(self, limit: float) -> list[Event]:
         """Take what has come, up to `limit`, the end of a load, or the boundary of a stop."""
         ready, stopping, load_end = self.ready, self._stopping, Op.SNAPSHOT_END
-        if not self._receiving.locked():
+        if len(ready) < self.count and not self._receiving.locked():
             with suppress(trio.WouldBlock, trio.EndOfChannel):
                 while len(ready) < limit:
                     ready += self._receive.receive_nowait()
@@ -150,9 +190,8 @@ class Feed:
         self.count += len(events)
         self.size += sum(event._size for event in events)
         self.between_transactions = between_transactions
-        if self._receiving.locked() and not self._sealed:
-            with suppress(trio.WouldBlock):
-                self._send.send_nowait([])  # Wakes another task's loop, which waits for a chunk.
+        self._end_loan()
+        self._wake_receiver()  # Another task's loop may be waiting for a chunk.
 
     def stop(self) -> None:
         self._stopping = True

@@ -11,6 +11,7 @@ from ..._nursery import open_background
 from ...cdc import Op
 from ...cdc._event import new_mark
 from ...cdc._feed import Feed
+from ...cdc._loan import Loan
 from .._sql.names import TableName
 from .load import Load, Progress, StartOver
 from .options import Config
@@ -76,14 +77,24 @@ class Follower:
             self._pass_on()
         while sequencer.deferred is None:
             await feed.wait_for_room()
-            try:
-                status = sender.take_in()
-            finally:
-                self._pass_on()  # What came before an error is still good.
+            starved = feed.starved
+            status = self._take_in()
+            if status == 0 and starved:
+                status = await feed.lend(Loan(sender.readable, sender.link.wake, self._step))
             if status == 0:
                 await sender.wait_for_input()
             elif status < 0:
                 await sender.raise_ending()
+
+    def _step(self) -> int:
+        self.sender.link.pgconn.consume_input()
+        return self._take_in()
+
+    def _take_in(self) -> int:
+        try:
+            return self.sender.take_in()
+        finally:
+            self._pass_on()  # What came before an error is still good.
 
     def _pass_on(self) -> None:
         sequencer = self._sequencer

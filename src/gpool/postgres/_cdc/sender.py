@@ -1,12 +1,13 @@
 """One run of `START_REPLICATION`: frames in, status reports out.
 
-The reader task alone waits on the link. Reports are sync writes of a few bytes, so the
+One task at a time waits on the link. Reports are sync writes of a few bytes, so the
 timer can make them while the reader is blocked on a slow consumer.
 """
 
 import math
 import struct
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -80,6 +81,7 @@ class Sender:
         """
         if self._dropped:
             raise psycopg.OperationalError(self._dropped)
+        self._unanswered = None
         sequencer, feed, get = self.sequencer, self._feed, self.link.pgconn.get_copy_data
         events, take = sequencer.events, sequencer.feed
         places, room = feed.capacity - feed.count, MAX_BYTES - feed.size
@@ -100,8 +102,16 @@ class Sender:
             self.has_answered = True
         return size
 
-    async def wait_for_input(self) -> None:
+    def _begin_wait(self) -> None:
         self._unanswered, self._run, self._eager_reads = 0, 0, _EAGER_READS
+
+    def readable(self) -> Awaitable[None]:
+        """Like `wait_for_input`, but the input is left unread."""
+        self._begin_wait()
+        return self.link.readable()
+
+    async def wait_for_input(self) -> None:
+        self._begin_wait()
         try:
             await self.link.read()
         except psycopg.OperationalError:

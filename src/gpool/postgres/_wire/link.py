@@ -11,7 +11,7 @@ Invariants:
 import math
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -116,6 +116,18 @@ class Link:
         except trio.ClosedResourceError:
             raise psycopg.OperationalError("the connection is closed") from None
         self.pgconn.consume_input()
+
+    def readable(self) -> Awaitable[None]:
+        """Wait for input and leave it unread. `close` and `wake` raise `ClosedResourceError`."""
+        if self._sock is None:
+            raise trio.ClosedResourceError
+        return wait_readable(self._fd)  # noqa: ASYNC105 - spares each wake-up a frame
+
+    def wake(self) -> None:
+        """End a wait in `readable`, for less than a cancel scope around each one would cost."""
+        if self._sock is not None:
+            # To trio this is a close, and then a new socket with the same number.
+            trio.lowlevel.notify_closing(self._fd)
 
     async def flush(self, on_input: Callable[[], object] | None = None) -> None:
         """Send all that libpq holds. Reads meanwhile, or both ends could block on writing."""
