@@ -149,6 +149,9 @@ def latency(job: Job, commits_per_second: int) -> Figures:
                 if len(delays) == count:
                     break
 
+    def on_event(event: Any) -> None:
+        delays.append(time.time() - event.commit_time.timestamp())
+
     def on_commit(payload: bytes) -> None:
         [committed] = struct.unpack_from("!q", payload, 18)
         delays.append(time.time() - _POSTGRES_EPOCH - committed / 1e6)
@@ -165,6 +168,9 @@ def latency(job: Job, commits_per_second: int) -> Figures:
     with _slot(job.dsn, "SELECT pg_create_logical_replication_slot('run', 'pgoutput')"):
         if job.side == "gpool":
             _subscribe(job.dsn, handle, typed=False, snapshot=False)
+        elif job.side == "decoded trio":
+            with limits.replication(job.dsn) as pgconn, writer():
+                trio.run(limits.decoded_commits, pgconn, count, on_event)
         elif "trio" in job.side:
             read = limits.commits_by_channel if "channel" in job.side else limits.commits
             with limits.replication(job.dsn) as pgconn, writer():
@@ -172,4 +178,5 @@ def latency(job: Job, commits_per_second: int) -> Figures:
         else:
             with _psycopg2_stream(job.dsn) as cursor, writer():
                 _consume(cursor, on_message)
+    assert len(delays) == count
     return percentiles(delays[count // 5 :])  # The first fifth is warming up.

@@ -12,6 +12,8 @@ import psycopg
 import trio
 from psycopg.pq.abc import PGconn
 
+from gpool.cdc import Event
+from gpool.postgres._cdc.sequencer import Sequencer
 from gpool.testing._programs import find_programs
 
 from . import data
@@ -71,6 +73,20 @@ async def commits(pgconn: PGconn, count: int, handle: Callable[[bytes], None]) -
         elif (payload := frame.tobytes()[25:]).startswith(b"C"):
             handle(payload)
             count -= 1
+
+
+async def decoded_commits(pgconn: PGconn, count: int, handle: Callable[[Event], None]) -> None:
+    """Hand over `count` events from gpool's decoder, recording and confirming nothing."""
+    sequencer = Sequencer((0, 0))
+    while count > 0:
+        await trio.lowlevel.wait_readable(pgconn.socket)
+        pgconn.consume_input()
+        while (got := pgconn.get_copy_data(1))[0] > 0:
+            sequencer.feed(got[1].tobytes())
+        for event in sequencer.events:
+            handle(event)
+        count -= len(sequencer.events)
+        sequencer.events.clear()
 
 
 async def commits_by_channel(pgconn: PGconn, count: int, handle: Callable[[bytes], None]) -> None:

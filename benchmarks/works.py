@@ -138,7 +138,10 @@ WORKS = {
     "latency": Work(
         "Commit to handler, p99 at 1,000 commits/s",
         partial(changes.latency, commits_per_second=1000),
-        ["gpool", "undecoded psycopg2", "undecoded trio", "undecoded trio, by a channel"],
+        [
+            *["gpool", "undecoded psycopg2", "undecoded trio", "decoded trio"],
+            "undecoded trio, by a channel",
+        ],
         (Goal("undecoded psycopg2", 1.5, 1.1),),
         figure="p99",
     ),
