@@ -81,7 +81,7 @@ class Sender:
         """
         if self._dropped:
             raise psycopg.OperationalError(self._dropped)
-        self._unanswered = None
+        self._unanswered = None  # Ends a wait that `readable` began.
         sequencer, feed, get = self.sequencer, self._feed, self.link.pgconn.get_copy_data
         events, take = sequencer.events, sequencer.feed
         places, room = feed.capacity - feed.count, MAX_BYTES - feed.size

@@ -2,10 +2,10 @@
 
 Invariants:
 
-- One task drives a link at a time. Only `close` and `aclose` may come from another.
+- One task drives a link at a time. Only `close`, `aclose` and `wake` may come from another.
 - A wait can be cancelled without losing anything: what was read stays in libpq or in
   `_results`, so `collect` can be called again and `interrupt` can take over.
-- Every failure of the link itself is a `psycopg.OperationalError`.
+- Every failure of the link itself is a `psycopg.OperationalError`, except in `readable`.
 """
 
 import math
