@@ -3,6 +3,8 @@
 A page's blocks share one namespace, which starts with `gpool`, `trio`, `dsn` (a new database
 with a `users` table) and `pool`. They may `await` at the top level, and run in an empty folder.
 
+- A block that prints is followed by an `output` block, which it must print exactly. There,
+  `...` stands for any text.
 - On a page that subscribes, a writer keeps changing `users`. A block that subscribes is
   cancelled once it has streamed for a moment, unless it ends first.
 - A block that calls `trio.run` is a whole program, and gets a process with DATABASE_URL set.
@@ -10,13 +12,16 @@ with a `users` table) and `pool`. They may `await` at the top level, and run in 
 """
 
 import ast
+import doctest
 import inspect
+import io
 import itertools
 import re
 import subprocess
 import sys
 import textwrap
 import types
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -27,7 +32,9 @@ import gpool.postgres
 from gpool._registry import _factories
 
 ROOT = Path(__file__).parent.parent
-FENCE = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+FENCE = re.compile(
+    r"^( *)```python\n(.*?)^\1```$(?:\s*^\1```output\n(.*?)^\1```$)?", re.MULTILINE | re.DOTALL
+)
 MOMENT = 1.0
 
 USERS = """
@@ -43,13 +50,17 @@ SELECT EXISTS (
 
 
 def blocks_of(page):
-    """Return each block, padded so that a traceback gives its lines on the page."""
+    """Return each block with its output. Padding makes a traceback give the page's lines."""
     text = (ROOT / page).read_text()
     found = [
-        "\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2])
+        (
+            "\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2]),
+            textwrap.dedent(match[3] or ""),
+        )
         for match in FENCE.finditer(text)
     ]
     assert len(found) == text.count("```py"), f"{page} has a Python block that would not be run"
+    assert sum(bool(output) for _, output in found) == text.count("```output"), page
     return found
 
 
@@ -72,11 +83,19 @@ async def test_page(page, dsn, tmp_path, monkeypatch):
         await own.execute(USERS)
         vars(module).update(gpool=gpool, trio=trio, dsn=dsn, pool=pool)
         async with trio.open_nursery() as nursery:
-            if any(".subscribe(" in block for block in blocks):
+            if any(".subscribe(" in block for block, _ in blocks):
                 nursery.start_soon(change_users, own)
-            for block in blocks:
-                await run_block(block, ROOT / page, vars(module), own)
+            for block, shown in blocks:
+                with redirect_stdout(io.StringIO()) as printed:
+                    await run_block(block, ROOT / page, vars(module), own)
+                if shown:
+                    check_output(shown, printed.getvalue())
             nursery.cancel_scope.cancel()
+
+
+def check_output(shown, printed):
+    matches = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
+    assert matches, f"the page shows:\n{shown}\nbut its block printed:\n{printed[:2000]}"
 
 
 async def run_block(block, path, namespace, own):
@@ -94,8 +113,12 @@ async def run_block(block, path, namespace, own):
 
 async def run_program(block):
     Path("program.py").write_text(block)
-    command = [sys.executable, "-W", "error", "program.py"]
-    await trio.run_process(command, stdin=subprocess.DEVNULL)
+    command = [sys.executable, "-u", "-W", "error", "program.py"]
+    try:
+        with Path("printed").open("wb") as printed:
+            await trio.run_process(command, stdin=subprocess.DEVNULL, stdout=printed)
+    finally:
+        print(Path("printed").read_text(), end="")
 
 
 async def cancel_once_streaming(own, scope):
