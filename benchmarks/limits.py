@@ -13,7 +13,7 @@ import trio
 from psycopg.pq.abc import PGconn
 
 from gpool.cdc import Event
-from gpool.postgres._cdc.sequencer import Sequencer
+from gpool.postgres._replication.sequencer import Sequencer
 from gpool.testing._programs import find_programs
 
 from . import data

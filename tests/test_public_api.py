@@ -15,8 +15,8 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from gpool.postgres._cdc import SubscriberOptions
 from gpool.postgres._pool import PoolOptions
+from gpool.postgres._replication import SubscriberOptions
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["gpool", "gpool.cdc", "gpool.postgres", "gpool.testing"]

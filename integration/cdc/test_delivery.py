@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from gpool.cdc import AlreadySubscribedError, Position, SubscriberClosedError
-from gpool.postgres._cdc.sequencer import Sequencer
+from gpool.postgres._replication.sequencer import Sequencer
 
 from ..support.waiting import until
 from .helpers import has_id, ids, span, take, take_until

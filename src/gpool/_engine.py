@@ -16,8 +16,8 @@ from ._nursery import Background, open_background
 if TYPE_CHECKING:
     from . import cdc, postgres
     from ._interfaces import Pool
-    from .postgres._cdc import SubscriberOptions
     from .postgres._pool import UnnamedPoolOptions
+    from .postgres._replication import SubscriberOptions
 
 DEFAULT: Final = "default"
 """The name of the pool and the subscriber given to `open_engine`."""

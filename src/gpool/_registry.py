@@ -14,8 +14,8 @@ from ._misuse import Opening
 if TYPE_CHECKING:
     from . import cdc, postgres
     from ._interfaces import Pool
-    from .postgres._cdc import SubscriberOptions
     from .postgres._pool import PoolOptions
+    from .postgres._replication import SubscriberOptions
 
 Factory = Callable[..., AbstractAsyncContextManager[Any]]
 

@@ -14,7 +14,7 @@ from trio.testing import MockClock
 from gpool.cdc import Column, Position
 from gpool.cdc._feed import Feed
 from gpool.cdc._stream import FedStream
-from gpool.postgres._cdc.sequencer import Sequencer
+from gpool.postgres._replication.sequencer import Sequencer
 
 from . import encoding as wire
 

@@ -1,16 +1,15 @@
 """The pool as a vendor uses it: lend, take back, report, close."""
 
 import math
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Generic
-from weakref import WeakSet
+from typing import Generic
 
 import trio
 from trio.lowlevel import current_task, enable_ki_protection, wait_task_rescheduled
 
-from .._errors import Error, PoolClosedError, PoolTimeoutError, TooManyWaitersError
+from .._errors import PoolClosedError, PoolTimeoutError, TooManyWaitersError
+from .._fork import ForkGuard
 from .._instrument import Acquired, Released
 from .._nursery import Background, open_background
 from .._statistics import PoolStatistics
@@ -20,23 +19,6 @@ from .maintainer import maintain
 from .slot import Reason, Slot
 from .stock import Stock
 from .waiters import Failure, HeadStart
-
-
-class ForkedError(Error, RuntimeError):
-    """A pool was used in a child process, which shares its sockets with the parent."""
-
-
-# Told of a fork, because asking for the process id would be a system call in every statement.
-_cores: "WeakSet[Core[Any]]" = WeakSet()
-
-
-def _note_fork() -> None:
-    for core in _cores:
-        core.forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 class Core(Generic[C]):
@@ -50,20 +32,14 @@ class Core(Generic[C]):
         self.instruments = self.stock.instruments
         self.now = self.stock.now
         self._waiters = self.stock.waiters
-        self.forked = False
-        self._pid = os.getpid()
+        self.process = ForkGuard(config.label, "pool")
         self._grace_ends = math.inf
         self._waits = 0
         self._abandoned_waits = 0
         self._time_waited = 0.0
-        _cores.add(self)
 
     def check_process(self) -> None:
-        if self.forked:
-            raise ForkedError(
-                f"{self.config.label} belongs to process {self._pid}, from which this one was "
-                "forked: open a pool in each process, after the fork"
-            )
+        self.process.check()
 
     def closed_error(self) -> PoolClosedError:
         return PoolClosedError(f"{self.config.label} is closed")
@@ -76,7 +52,7 @@ class Core(Generic[C]):
     def take(self) -> Slot[C] | None:
         """Lend a connection if that needs no wait. Not a checkpoint."""
         stock, waiters = self.stock, self._waiters
-        if stock.closed or self.forked:
+        if stock.closed or self.process.forked:
             self.check_open()
         if not stock.idle or waiters.others or waiters.holders:
             return None

@@ -148,7 +148,7 @@ class Connection(Executor):
             raise diagnosis.gone(self._core, self._slot)
 
     def _check_free(self) -> None:
-        if self._released or self._slot.fate is not None or self._core.forked:
+        if self._released or self._slot.fate is not None or self._core.process.forked:
             self._check_lent()
         if self._busy:
             raise trio.BusyResourceError(

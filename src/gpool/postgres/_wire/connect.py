@@ -44,6 +44,8 @@ class Connector:
     timeout: float | None = None
     before_connect: Callable[[Params], Awaitable[None]] | None = None
     settings: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # For parameters that neither the string, the service file nor the environment gives.
+    defaults: Mapping[str, str] = field(default_factory=dict)
 
     async def connect(self, set_up: Callable[[Link], Awaitable[T]]) -> T:
         """Return `set_up(link)` for the first address that works, within its timeout.
@@ -51,7 +53,7 @@ class Connector:
         An error from a hook or from `set_up` is raised as itself. No link is left open
         by a failure or a cancellation.
         """
-        params = conninfo.expand(self.params)
+        params = conninfo.expand(self.params, self.defaults)
         params = conninfo.with_settings(params, {"client_encoding": "UTF8", **self.settings})
         timeout = self._timeout(params)
         reasons = []

@@ -63,15 +63,17 @@ def _without_secrets(message: str) -> str:
     )
 
 
-def expand(params: Params) -> Params:
+def expand(params: Params, defaults: Mapping[str, str]) -> Params:
     """Add what the service file, the environment and gpool's defaults say."""
     # libpq merges these only when it connects. A bad value stops it just after, before any I/O.
     probe = pq.PGconn.connect_start(make_conninfo("", **params | {"gssencmode": "?"}).encode())
     merged = {o.keyword.decode(): o.val.decode() for o in probe.info if o.val}
     probe.finish()
     wanted = ["host", "hostaddr", "port", "user", "dbname", "options", "connect_timeout"]
-    wanted += ["target_session_attrs", "load_balance_hosts", *_KEEPALIVES]
-    return _KEEPALIVES | params | {key: merged[key] for key in wanted if key in merged}
+    wanted += ["target_session_attrs", "load_balance_hosts", *_KEEPALIVES, *defaults]
+    return (
+        {**_KEEPALIVES, **defaults} | params | {key: merged[key] for key in wanted if key in merged}
+    )
 
 
 def with_settings(params: Params, settings: Mapping[str, str]) -> Params:
