@@ -61,6 +61,13 @@ def new_server():
 
 
 @pytest.fixture
+def new_standby(new_server):
+    """Starts standbys that last for the test: `new_standby(server, **settings)`."""
+    with ExitStack() as stack:
+        yield lambda server, **settings: stack.enter_context(server.standby(**settings))
+
+
+@pytest.fixture
 def proxy(dsn):
     with run_proxy(dsn) as proxy:
         yield proxy
