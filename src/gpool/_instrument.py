@@ -1,6 +1,7 @@
 """Hooks for metrics and tracing. Records may gain fields; durations are seconds."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +33,8 @@ class ConnectionClosed(_OfConnection):
     reason: str
     """`"expired"`, `"unhealthy"`, `"evicted"` or `"pool closed"`."""
     age: float
+    error: Exception | None = None
+    """Why a ping or a clean-up failed, if that is why it left."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,8 +76,48 @@ class Notice(_OfConnection):
     message: str
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TransactionFinished(_OfConnection):
+    """A transaction block's outermost transaction ended."""
+
+    outcome: Literal["committed", "rolled back", "unknown"]
+    duration: float
+    error: BaseException | None
+    """What ended it: the body's error, a cancellation, or the failure of its COMMIT."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StreamReconnected:
+    """A change stream lost its link, and has a new one."""
+
+    slot_name: str
+    error: Exception
+    """Why the old link was lost."""
+    duration: float
+    """How long the stream was without a link."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoadStarted:
+    """A change stream began to read existing rows."""
+
+    slot_name: str
+    tables: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoadFinished:
+    """A load read its last row, or broke off."""
+
+    slot_name: str
+    tables: tuple[str, ...]
+    rows: int
+    duration: float
+    error: BaseException | None
+
+
 class Instrument:
-    """Override any of these, and pass instances to `open_pool(instruments=[...])`.
+    """Override any of these, and pass instances as `instruments` to a pool or a subscriber.
 
     They must not block. One that raises is disabled, with a `RuntimeWarning`. `acquired`,
     `statement_started` and `statement_finished` run in the caller's task and context.
@@ -101,5 +144,17 @@ class Instrument:
     def statement_finished(self, record: StatementFinished, /) -> None:
         """Called once for each `statement_started`."""
 
+    def transaction_finished(self, record: TransactionFinished, /) -> None:
+        """Called as a transaction commits or rolls back; not for savepoints."""
+
     def notice(self, record: Notice, /) -> None:
         """Called for each notice, such as `RAISE NOTICE` sends."""
+
+    def stream_reconnected(self, record: StreamReconnected, /) -> None:
+        """Called when a subscriber's stream has replaced a lost link."""
+
+    def load_started(self, record: LoadStarted, /) -> None:
+        """Called as a subscriber's stream begins a load, or begins it again."""
+
+    def load_finished(self, record: LoadFinished, /) -> None:
+        """Called once for each `load_started`."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, KeysView, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, ClassVar, SupportsIndex, get_origin
@@ -61,6 +61,11 @@ class Result:
     """The command tag, such as `"UPDATE 3"`."""
     rows: list[Row]
     """The rows that it returned, if any."""
+    columns: tuple[str, ...] = field(default=(), compare=False)
+    """The names of its columns, even if it returned no rows."""
+
+    def __setstate__(self, state: Sequence[Any]) -> None:
+        self.__init__(*state)  # type: ignore[misc]  # A stored pickle may have no `columns`.
 
 
 def check_into(into: object) -> None:

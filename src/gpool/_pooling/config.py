@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from .. import _options
 from .._errors import InvalidConfigError
 from .._instrument import Instrument
+from .._observers import check_instruments
 
 
 class CoreOptions(TypedDict, total=False):
@@ -51,7 +52,7 @@ class Config:
         self.lazy = _options.flag("lazy", options.get("lazy", False))
         self.name = None if name is None else _options.text("name", name)
         self.label = "the pool" if name is None else f"pool {name!r}"
-        self.instruments = _instruments(options.get("instruments", ()))
+        self.instruments = check_instruments(options.get("instruments", ()))
 
     def resize(self, max_conns: object, min_conns: object) -> None:
         most = _options.count("max_conns", max_conns, least=1)
@@ -59,12 +60,3 @@ class Config:
         if least > most:
             raise InvalidConfigError(f"min_conns ({least}) must not exceed max_conns ({most})")
         self.max_conns, self.min_conns = most, least
-
-
-def _instruments(given: object) -> list[Instrument]:
-    found = list(given) if isinstance(given, Iterable) else None
-    if found is None or not all(isinstance(each, Instrument) for each in found):
-        raise InvalidConfigError(
-            f"instruments must be a list of gpool.Instrument instances, not {given!r}"
-        )
-    return found

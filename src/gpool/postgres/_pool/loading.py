@@ -96,5 +96,6 @@ def first_value(transformer: Transformer, result: PGresult, names: Names, into: 
 
 
 def summary(transformer: Transformer, result: PGresult, names: Names, into: Any = Row) -> Result:
+    names = names or column_names(result)
     rows = all_rows(transformer, result, names, into)
-    return Result(result.command_tuples or 0, (result.command_status or b"").decode(), rows)
+    return Result(result.command_tuples or 0, (result.command_status or b"").decode(), rows, names)

@@ -53,7 +53,7 @@ async def executemany(session: Session, sql: str, rows: Iterable[Sequence[object
         status = (last.command_status or b"").decode() if last else ""
         if status[-1:].isdigit():
             status = f"{status.rpartition(' ')[0]} {count}"
-        return Result(count, status, returned)
+        return Result(count, status, returned, loading.column_names(last) if last else ())
 
     return await _Pipeline(session, add, "row").run(zip(repeat(sql), rows), total)
 

@@ -13,7 +13,7 @@ from psycopg import pq
 from psycopg.conninfo import make_conninfo
 
 from ... import _errors
-from . import conninfo
+from . import conninfo, settings
 from .conninfo import Params
 from .link import Link
 from .polling import handshake
@@ -54,7 +54,7 @@ class Connector:
         by a failure or a cancellation.
         """
         params = conninfo.expand(self.params, self.defaults)
-        params = conninfo.with_settings(params, {"client_encoding": "UTF8", **self.settings})
+        params = settings.with_settings(params, {"client_encoding": "UTF8", **self.settings})
         timeout = self._timeout(params)
         reasons = []
         for host in conninfo.each_host(params):
@@ -66,7 +66,7 @@ class Connector:
                         if addresses is None:  # The first address's time includes finding it.
                             addresses = await self._find(host)
                         attempt = addresses.pop(0)
-                        return await _open(attempt, set_up)
+                        return await _open(attempt, self.settings, set_up)
                     reason = f"no answer within connect_timeout ({timeout:g} s)"
                 except _Refused as refusal:
                     reason = str(refusal)
@@ -102,7 +102,9 @@ class Connector:
         return [params | {"hostaddr": address} for address in addresses]
 
 
-async def _open(params: Params, set_up: Callable[[Link], Awaitable[T]]) -> T:
+async def _open(
+    params: Params, wanted: Mapping[str, str], set_up: Callable[[Link], Awaitable[T]]
+) -> T:
     pgconn = pq.PGconn.connect_start(make_conninfo("", **params).encode())
     try:
         if not await handshake(pgconn, pgconn.connect_poll):
@@ -115,6 +117,9 @@ async def _open(params: Params, set_up: Callable[[Link], Awaitable[T]]) -> T:
         pgconn.finish()
         raise
     try:
+        settings.check_encoding(pgconn, params)
+        if script := settings.reassertion(pgconn, wanted):
+            await link.execute(script)
         return await set_up(link)
     except BaseException:
         # Stops a hook's statement, so that the server never counts two backends for one place.

@@ -71,22 +71,8 @@ def expand(params: Params, defaults: Mapping[str, str]) -> Params:
     probe.finish()
     wanted = ["host", "hostaddr", "port", "user", "dbname", "options", "connect_timeout"]
     wanted += ["target_session_attrs", "load_balance_hosts", *_KEEPALIVES, *defaults]
-    return (
-        {**_KEEPALIVES, **defaults} | params | {key: merged[key] for key in wanted if key in merged}
-    )
-
-
-def with_settings(params: Params, settings: Mapping[str, str]) -> Params:
-    """Add server settings, after the user's own `options` so that these win."""
-    params, options = dict(params), [params.get("options", "")]
-    for name, value in settings.items():
-        if name in ("application_name", "client_encoding"):
-            params[name] = value  # Poolers accept these two, but may refuse `options`.
-        else:
-            options.append("-c " + re.sub(r"([\\\s])", r"\\\1", f"{name}={value}"))
-    if any(options):
-        params["options"] = " ".join(options).lstrip()
-    return params
+    found = {key: merged[key] for key in wanted if key in merged}
+    return {**_KEEPALIVES, **defaults, **params, **found}
 
 
 def each_host(params: Params) -> Iterator[Params]:
