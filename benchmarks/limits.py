@@ -13,7 +13,7 @@ import trio
 from psycopg.pq.abc import PGconn
 
 from gpool.cdc import Event
-from gpool.postgres._replication.sequencer import Sequencer
+from gpool.postgres._pgoutput.sequencer import Sequencer
 from gpool.testing._programs import find_programs
 
 from . import data
@@ -83,10 +83,9 @@ async def decoded_commits(pgconn: PGconn, count: int, handle: Callable[[Event], 
         pgconn.consume_input()
         while (got := pgconn.get_copy_data(1))[0] > 0:
             sequencer.feed(got[1].tobytes())
-        for event in sequencer.events:
+        for event in sequencer.take_events():
             handle(event)
-        count -= len(sequencer.events)
-        sequencer.events.clear()
+            count -= 1
 
 
 async def commits_by_channel(pgconn: PGconn, count: int, handle: Callable[[bytes], None]) -> None:

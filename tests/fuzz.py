@@ -11,7 +11,7 @@ import atheris
 with atheris.instrument_imports(include=["gpool"]):
     from gpool import InvalidConfigError
     from gpool.cdc import Column, DecodeError, Position
-    from gpool.postgres._replication.sequencer import Sequencer
+    from gpool.postgres._pgoutput.sequencer import Sequencer
     from gpool.postgres._sql.names import TableName
 
 from .cdc import encoding

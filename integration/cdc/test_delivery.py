@@ -9,7 +9,6 @@ import pytest
 import trio
 
 from gpool.cdc import AlreadySubscribedError, Position, SubscriberClosedError
-from gpool.postgres._replication.sequencer import Sequencer
 
 from ..support.waiting import until
 from .helpers import has_id, ids, span, take, take_until
@@ -232,50 +231,30 @@ async def test_statistics_show_the_backlog(source):
     assert now.received_lsn >= now.confirmed_lsn
 
 
-async def test_a_loop_that_has_caught_up_reads_the_link_until_it_stalls(source, monkeypatch):
-    readers, feed = [], Sequencer.feed
-
-    def note_the_task(self, frame):
-        readers.append(trio.lowlevel.current_task())
-        feed(self, frame)
-
-    monkeypatch.setattr(Sequencer, "feed", note_the_task)
+async def test_reading_ahead_goes_on_while_the_loop_is_in_its_body(source):
     async with source.stream() as stream:
-        last = 0
-        while trio.lowlevel.current_task() not in readers:
-            source.insert(last := last + 1)
-            assert ids(await take(stream, 1)) == [last]
-        source.insert(last + 1, last + 5)
-        await until(lambda: stream.statistics().buffered_events == 5)
-        assert ids(await take(stream, 5)) == span(last + 1, last + 5)
+        source.insert(1)
+        async for _ in stream:
+            source.insert(2, 6)
+            await until(lambda: stream.statistics().buffered_events == 5)
+            break
+        assert ids(await take(stream, 6)) == span(1, 6)
 
 
-async def test_a_flood_that_holds_no_event_leaves_other_tasks_their_turns(
-    source, monkeypatch, nursery
-):
-    read_between_turns, feed = [0], Sequencer.feed
-
-    def feed_slower_than_the_server(self, frame):
-        time.sleep(0.0001)
-        read_between_turns[-1] += len(frame)
-        feed(self, frame)
-
-    async def take_turns():
-        while True:
-            await trio.lowlevel.checkpoint()
-            if read_between_turns[-1]:
-                read_between_turns.append(0)
-
-    monkeypatch.setattr(Sequencer, "feed", feed_slower_than_the_server)
-    nursery.start_soon(take_turns)
+async def test_a_flood_that_holds_no_event_leaves_other_tasks_their_turns(source):
     async with source.stream() as stream:
         source.sql(
-            "SELECT count(pg_logical_emit_message(true, 'unwanted', repeat('x', 2000))) "
+            "SELECT count(pg_logical_emit_message(false, 'unwanted', repeat('x', 2000))) "
             "FROM generate_series(1, 5000)"
         )
         source.insert(1)
-        assert ids(await take(stream, 1)) == [1]
-    assert sum(read_between_turns) > 10**7 and max(read_between_turns) < 10**6
+        turns = [stream.statistics().received_lsn]
+        while not stream.statistics().buffered_events:
+            time.sleep(0.005)  # Blocks trio, so that the server keeps the socket full.
+            await trio.lowlevel.checkpoint()
+            turns.append(stream.statistics().received_lsn)
+    read = [after - before for before, after in pairwise(turns)]
+    assert sum(read) > 10**7 and sorted(read)[-3] < 10**6
 
 
 async def test_one_stream_at_a_time_and_none_after_closing(source):

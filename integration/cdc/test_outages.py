@@ -6,6 +6,7 @@ import psycopg
 import pytest
 import trio
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from trio.testing import wait_all_tasks_blocked
 
 import gpool
 from gpool.cdc import Op, PositionLostError, SlotInUseError
@@ -75,13 +76,13 @@ async def test_a_silent_link_is_replaced_and_an_idle_one_is_not(source, proxy):
 async def test_a_link_is_replaced_under_a_loop_that_waits_on_it(source, proxy, nursery, fault):
     source.set("wal_sender_timeout = '1s'")
 
-    async def break_the_link(feed):
-        await until(lambda: feed._loan is not None and feed._loan.waiting)
+    async def break_the_link():
+        await wait_all_tasks_blocked()
         getattr(proxy, fault)()
         source.insert(1)
 
     async with source.stream(proxy.dsn) as stream:
-        nursery.start_soon(break_the_link, stream._feed)
+        nursery.start_soon(break_the_link)
         assert ids(await take(stream, 1)) == [1]
         assert stream.statistics().reconnects == 1
 

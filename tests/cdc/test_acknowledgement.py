@@ -1,6 +1,6 @@
 """Whatever the order of frames, loops, acks and reconnects, nothing undone is confirmed.
 
-A model server sends frames to the real sequencer, feed and cursor. The oracle is what the
+A model server sends frames to the real sequencer, buffer and dispatcher. The oracle is what the
 slot is for: a consumer that starts again at `stream.position` must get all that is not done.
 """
 
@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from trio.testing import MockClock
 
 from gpool.cdc import Column, Position
-from gpool.cdc._feed import Feed
-from gpool.cdc._stream import FedStream
-from gpool.postgres._replication.sequencer import Sequencer
+from gpool.cdc._buffer import EventBuffer
+from gpool.cdc._stream import BufferedStream
+from gpool.postgres._pgoutput.sequencer import Sequencer
 
 from . import encoding as wire
 
@@ -69,24 +69,24 @@ class Model:
         self.history, self.manual, self.batches = history, manual, batches
         self.positions = {numbers([e])[0]: e.position for e in replay(history, Position(0))}
         assert len(self.positions) == sum(sum(changes) for changes, _ in history)
-        self.feed = Feed(capacity)
-        self.stream = FedStream(self.feed, None, manual_ack=manual)
+        self.buffer = EventBuffer(capacity)
+        self.stream = BufferedStream(self.buffer, None, manual_ack=manual)
         self.read, self.held, self.done = [], [], set()
         self.confirmed, self.loop = Position(0), None
         self.reconnect()
 
     def reconnect(self):
-        self.sequencer = Sequencer(self.feed.ledger.latest)
-        self.frames = deque(frames_from(self.history, self.feed.ledger.latest[0]))
+        self.sequencer = Sequencer(self.buffer.acks.latest)
+        self.frames = deque(frames_from(self.history, self.buffer.acks.latest[0]))
 
     def send(self, count):
         for _ in range(count):
-            if self.frames and not self.feed.full:
+            if self.frames and not self.buffer.full:
                 self.sequencer.feed(self.frames.popleft())
-                events, self.sequencer.events = self.sequencer.events, []
+                events = self.sequencer.take_events()
                 self.read += numbers(events)
-                self.feed.put(events)
-                self.feed.ledger.advance((self.sequencer.reached, 0))
+                self.buffer.put(events)
+                self.buffer.acks.advance((self.sequencer.reached, 0))
 
     async def step(self):
         if not self.manual:

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpool.cdc import Column, DecodeError, Op, Position
-from gpool.postgres._replication.pgoutput import Decoder
-from gpool.postgres._replication.sequencer import Sequencer
-from gpool.postgres._replication.values import split_copy_line
+from gpool.postgres._pgoutput.decoder import Decoder
+from gpool.postgres._pgoutput.sequencer import Sequencer
+from gpool.postgres._pgoutput.values import split_copy_line
 
 from . import encoding as wire
 from .encoding import UNCHANGED

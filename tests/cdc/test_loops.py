@@ -2,21 +2,23 @@
 
 import pytest
 import trio
-from trio.testing import assert_checkpoints, wait_all_tasks_blocked
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from trio.testing import MockClock, assert_checkpoints, wait_all_tasks_blocked
 
 from gpool import InvalidConfigError
 from gpool.cdc import DecodeError, Op, SubscriberClosedError
+from gpool.cdc._buffer import MAX_BYTES, EventBuffer
 from gpool.cdc._event import Subject, new_event, new_mark
-from gpool.cdc._feed import MAX_BYTES, Feed
-from gpool.cdc._stream import FedStream
+from gpool.cdc._stream import BufferedStream
 
 
-class Stream(FedStream):
+class Stream(BufferedStream):
     """Events are numbered from 1, and the position after each is its number."""
 
     def __init__(self, *sizes, manual_ack=False, capacity=100):
-        self.feed, self.made = Feed(capacity), 0
-        super().__init__(self.feed, None, manual_ack=manual_ack)
+        self.buffer, self.made = EventBuffer(capacity), 0
+        super().__init__(self.buffer, None, manual_ack=manual_ack)
         for size in sizes:
             self.put(size)
 
@@ -25,7 +27,7 @@ class Stream(FedStream):
         events = [new_event(Op.INSERT, Subject(), None, {"n": n}, size, (n, 0)) for n in numbers]
         events[-1].ends_transaction = ends
         self.made += count
-        self.feed.put(events)
+        self.buffer.put(events)
 
     @property
     def done(self):
@@ -147,7 +149,7 @@ async def test_a_batch_waits_for_its_size_or_its_time_and_a_cancel_loses_none_of
 
 async def test_the_end_of_a_load_ends_its_batch(autojump_clock):
     stream = Stream(1)
-    stream.feed.put([new_mark(Op.SNAPSHOT_END, 1)])
+    stream.buffer.put([new_mark(Op.SNAPSHOT_END, 1)])
     stream.put(1)
     assert list(map(len, await drain(stream.batches(10, max_wait=1)))) == [2, 1]
 
@@ -191,7 +193,7 @@ async def test_a_transaction_larger_than_the_buffer_is_not_kept_and_not_done_ear
     stream = Stream(1, 50, capacity=4)
     async for transaction in stream.transactions():
         if len(await drain(transaction)) == 50:
-            assert stream.done == 1 and len(stream.feed.ledger._undone) <= 5
+            assert stream.done == 1 and len(stream.buffer.acks._undone) <= 5
             if not comes_back:
                 break
             stream.stop()
@@ -251,7 +253,7 @@ async def test_a_batch_put_back_as_its_waiting_rival_is_cancelled_leaves_the_buf
         nursery.start_soon(drain, stream)
         await wait_all_tasks_blocked()
         nursery.cancel_scope.cancel()
-        stream.feed.put_back(batch, True)
+        stream.buffer.put_back(batch, True)
     assert numbers([await anext(stream)]) == [1]
     stream.put(1)
     assert numbers(await drain(stream)) == [2]
@@ -273,7 +275,7 @@ async def test_a_failure_comes_after_the_events_read_and_never_looks_like_the_en
 ):
     stream, seen = Stream(1), []
     stream.put(2, ends=False)
-    stream.feed.fail(DecodeError("broken"))
+    stream.buffer.fail(DecodeError("broken"))
     with pytest.raises(DecodeError):
         if kind == "transactions":
             async for transaction in stream.transactions():
@@ -291,7 +293,7 @@ async def test_closing_finishes_nothing_and_is_not_the_end_of_a_transaction(auto
     loop = stream.transactions()
     transaction = await anext(loop)
     event = await anext(transaction)
-    stream.feed.close()
+    stream.buffer.close()
     for step in (transaction, loop):
         with pytest.raises(SubscriberClosedError):
             await anext(step)
@@ -301,13 +303,64 @@ async def test_closing_finishes_nothing_and_is_not_the_end_of_a_transaction(auto
 
 
 @pytest.mark.parametrize(("count", "size"), [(4, 1), (1, MAX_BYTES)])
-async def test_the_reader_waits_while_the_buffer_is_full_of_events_or_bytes(
+async def test_the_producer_waits_while_the_buffer_is_full_of_events_or_bytes(
     autojump_clock, count, size
 ):
     stream = Stream(capacity=4)
     stream.put(count, size=size)
     with trio.move_on_after(1) as waiting:
-        await stream.feed.wait_for_room()
+        await stream.buffer.wait_for_room()
     assert waiting.cancelled_caught
     await drain(stream)
-    assert not stream.feed.full
+    assert not stream.buffer.full
+
+
+ACTS = st.sampled_from(["put", "put", "cancel", "tick", "tick", "settle", "pause"])
+
+
+async def play(acts, capacity, tasks, batches, handling):
+    stream, got, scopes = Stream(capacity=capacity, manual_ack=tasks > 1), [], {}
+
+    async def consume(number):
+        while True:
+            with trio.CancelScope() as scopes[number]:
+                async for item in stream.batches(3, 0.1) if batches else stream:
+                    for event in item if batches else [item]:
+                        got.extend(numbers([event]))
+                        stream.ack(event)
+                    if handling:
+                        await trio.sleep(handling)
+
+    async with trio.open_nursery() as nursery:
+        for number in range(tasks):
+            nursery.start_soon(consume, number)
+        await wait_all_tasks_blocked()
+        for at, act in enumerate(acts):
+            if act == "put" and not stream.buffer.full:
+                stream.put(1)
+            elif act == "cancel":
+                scopes[at % tasks].cancel()
+            elif act == "settle":
+                await wait_all_tasks_blocked()
+            else:
+                await trio.sleep(0.25 if act == "pause" else 0)
+        await trio.sleep(1000)
+        nursery.cancel_scope.cancel()
+    assert stream.done == stream.made
+    # Batches that several tasks fill at once may end in any order.
+    assert (sorted(got) if tasks > 1 else got) == list(range(1, stream.made + 1))
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(ACTS, min_size=10, max_size=60),
+    st.sampled_from([1, 2, 50]),
+    st.integers(1, 2),
+    st.booleans(),
+    st.sampled_from([0, 0.1, 0.25, 1]),
+    st.random_module(),
+)
+def test_every_event_comes_once_however_loops_are_cancelled(
+    acts, capacity, tasks, batches, handling, _
+):
+    trio.run(play, acts, capacity, tasks, batches, handling, clock=MockClock(autojump_threshold=0))

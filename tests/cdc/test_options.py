@@ -65,8 +65,27 @@ def test_a_bad_argument_to_subscribe_is_named(options, arguments, message):
         read_request(read_options("", NAMES | options), **defaults | arguments)
 
 
-def test_the_defaults_and_a_repr_without_the_password():
-    config = read_options("password=hunter2", NAMES)
-    assert (config.standby_interval, config.buffer, config.reconnect_timeout) == (10, 256, 120)
-    assert not (config.create_slot or config.create_publication or config.typed or config.messages)
-    assert "hunter2" not in repr(config)
+def test_the_default_of_every_option():
+    config = read_options("", NAMES)
+    assert vars(config) == {
+        "source": config.source,
+        "control": config.source,
+        "slot": "s",
+        "publication": "p",
+        "tables": (),
+        "create_publication": False,
+        "create_slot": False,
+        "publish": None,
+        "start_lsn": 0,
+        "standby_interval": 10,
+        "buffer": 256,
+        "typed": False,
+        "messages": False,
+        "reconnect_timeout": 120,
+        "failover": False,
+    }
+    assert (config.source.timeout, config.source.before_connect) == (None, None)
+
+
+def test_the_repr_has_no_password():
+    assert "hunter2" not in repr(read_options("password=hunter2", NAMES))

@@ -1,126 +1,96 @@
-"""The iterators that a consumer's `async for` drives. The rules are in `_cursor`."""
-
-from __future__ import annotations
+"""What the dispatcher knows about a consumer's loops, and about the transaction being read."""
 
 import weakref
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from collections.abc import Callable
+from typing import Self
 
 import trio
 from trio.lowlevel import checkpoint
 
+from ._buffer import EventBuffer
 from ._event import Event
-
-if TYPE_CHECKING:
-    from ._cursor import Cursor
-
-T = TypeVar("T")
 
 
 class Loop:
-    """One `async for`. Only a step of the same loop counts as coming back."""
+    """One `async for` over a stream."""
 
-    # Given up when a step raises: the traceback may keep the loop alive, but it has ended.
-    seat: Seat | None = None
+    claim: "LoopClaim | None" = None
 
+    def make_claim(self) -> "LoopClaim":
+        self.claim = LoopClaim(self)
+        return self.claim
 
-class EventLoop(Loop):
-    """The loop over single events. Its usual step awaits nothing but the checkpoint."""
-
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
-
-    def __aiter__(self) -> EventLoop:
-        return EventLoop(self._cursor)
-
-    async def __anext__(self) -> Event:
-        cursor = self._cursor
-        cursor.arrive(self)
-        try:
-            if cursor.feed.ready:
-                await checkpoint()
-            else:
-                await cursor.feed.wait()
-            return cursor.take_event() or (await cursor.next_batch(1, 0, self))[0]
-        except BaseException:
-            self.seat = None
-            raise
+    def drop_claim(self) -> None:
+        """Note that the loop has ended, even if a traceback keeps this object alive."""
+        self.claim = None
 
 
-class GroupLoop(Loop, Generic[T]):
-    """A loop over batches or transactions."""
+class LoopClaim:
+    """Says that one loop, in one task, is working on what the stream last gave out.
 
-    def __init__(self, cursor: Cursor, step: Callable[[Loop], Awaitable[T]]) -> None:
-        self._cursor = cursor
-        self._step = step
-
-    def __aiter__(self) -> GroupLoop[T]:
-        # A new one, or looping again over a saved `stream.batches()` would finish its last batch.
-        return GroupLoop(self._cursor, self._step)
-
-    async def __anext__(self) -> T:
-        self._cursor.arrive(self)
-        try:
-            return await self._step(self)
-        except BaseException:
-            self.seat = None
-            raise
-
-
-class Seat:
-    """A loop's claim on the stream.
-
-    Python does not tell an iterator that its loop was left. It does drop it, so a weak
-    reference tells a loop that is busy in its body from one that is over.
+    Python does not tell an iterator that its loop was left. It does drop the iterator, so a
+    weak reference can tell a loop that is busy in its body from one that is over.
     """
 
     def __init__(self, loop: Loop) -> None:
         self.task = trio.lowlevel.current_task()
         self._loop = weakref.ref(loop)
 
-    def is_taken_by_another_task(self) -> bool:
+    def is_held_by_another_task(self) -> bool:
         loop, nursery = self._loop(), self.task.parent_nursery
         return (
             loop is not None
-            and loop.seat is self
+            and loop.claim is self
             and self.task is not trio.lowlevel.current_task()
             and (nursery is None or self.task in nursery.child_tasks)
         )
 
 
 class Transaction:
-    """The events of one source transaction, taken from the feed only as they are read."""
+    """What `stream.transactions()` yields: an iterator over one source transaction.
 
-    def __init__(self, cursor: Cursor, seat: Seat, first: Event) -> None:
-        self._cursor = cursor
-        self.seat = seat
-        self.first: Event | None = first  # Until it has been read.
+    It is given its first event, and takes each later one from the buffer only when it is
+    asked for it. `on_take` is told of those.
+    """
+
+    def __init__(
+        self, buffer: EventBuffer, claim: LoopClaim, first: Event, on_take: Callable[[Event], None]
+    ) -> None:
+        self.claim = claim
+        self.first: Event | None = first
+        """The first event, until the consumer has read it."""
         self.last_taken = first.ends_transaction
-        self.read = trio.Event()
-        self.expired = False
+        self.fully_read = trio.Event()
+        self._buffer = buffer
+        self._on_take = on_take
+        self._expired = False
+
+    def expire(self) -> None:
+        """Refuse further reads, because the stream has moved on."""
+        self._expired = True
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        feed = self._cursor.feed
-        if self.first is not None or self.last_taken or self.expired:
+        buffer = self._buffer
+        if self.first is not None or self.last_taken or self._expired:
             await checkpoint()
-            feed.check_open()
-        elif not await feed.wait() and not self.last_taken:
-            feed.raise_ending()
-        if self.read.is_set():
+            buffer.check_open()
+        elif not await buffer.wait() and not self.last_taken:
+            buffer.raise_ending()
+        if self.fully_read.is_set():
             raise StopAsyncIteration
-        if self.expired:
+        if self._expired:
             raise RuntimeError(
                 "the loop has moved on from this transaction: read it inside the loop's body"
             )
         if self.first is not None:
             event, self.first = self.first, None
         else:
-            event = feed.take()
-            self._cursor.hold_more(event)
+            event = buffer.take()
+            self._on_take(event)
         if event.ends_transaction:
             self.last_taken = True
-            self.read.set()
+            self.fully_read.set()
         return event

@@ -1,23 +1,27 @@
-"""An open stream: the consumer's cursor joined to a vendor's reader."""
+"""The object that `subscribe()` yields, and the iterators that `async for` gets from it."""
 
 import math
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
+
+from trio.lowlevel import checkpoint
 
 from .. import _options
 from .._errors import InvalidConfigError
-from ._cursor import Cursor
+from ._buffer import EventBuffer
+from ._dispatcher import Dispatcher
 from ._errors import NoTablesError
 from ._event import Event
-from ._feed import Feed
 from ._interfaces import EventStream, StreamStatistics, Table
-from ._loops import EventLoop, GroupLoop
+from ._loops import Loop
 from ._position import Position
 
+T = TypeVar("T")
 
-class Source(Protocol):
-    """Whatever fills the feed."""
+
+class Producer(Protocol):
+    """The vendor's side of a stream, which fills the buffer."""
 
     def request_snapshot(self, tables: tuple[Table, ...]) -> None: ...
 
@@ -26,54 +30,99 @@ class Source(Protocol):
     async def aclose(self) -> None: ...
 
 
-class FedStream(EventStream):
-    def __init__(self, feed: Feed, source: Source, *, manual_ack: bool) -> None:
-        self._feed = feed
-        self._source = source
-        self._cursor = Cursor(feed, manual_ack)
-        self._direct = EventLoop(self._cursor)
+class BufferedStream(EventStream):
+    def __init__(self, buffer: EventBuffer, producer: Producer, *, manual_ack: bool) -> None:
+        self._buffer = buffer
+        self._producer = producer
+        self._dispatcher = Dispatcher(buffer, manual_ack)
+        self._own_loop = _EventLoop(buffer, self._dispatcher)  # For callers of `anext(stream)`.
 
     def __repr__(self) -> str:
-        return f"<EventStream at {self.position}{', closed' if self._feed.closed else ''}>"
+        return f"<EventStream at {self.position}{', closed' if self._buffer.closed else ''}>"
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        return aiter(self._direct)
+        return aiter(self._own_loop)
 
     async def __anext__(self) -> Event:
-        if not self._cursor.is_seated(self._direct):
-            self._direct.seat = None  # Other loops have run since, so this one starts afresh.
-        return await anext(self._direct)
+        if not self._dispatcher.is_serving(self._own_loop):
+            self._own_loop.drop_claim()  # Other loops have run since, so this one starts afresh.
+        return await anext(self._own_loop)
 
     def batches(
         self, max_size: int | None = None, max_wait: float | None = 0
     ) -> AsyncIterator[list[Event]]:
         limit = math.inf if max_size is None else _options.count("max_size", max_size, least=1)
-        patience = _options.seconds("max_wait", max_wait, zero=True)
-        if limit == patience == math.inf:
+        wait = _options.seconds("max_wait", max_wait, zero=True)
+        if limit == wait == math.inf:
             raise InvalidConfigError("a batch would never end: set max_size or max_wait")
-        return GroupLoop(self._cursor, partial(self._cursor.next_batch, limit, patience))
+        return _GroupLoop(self._dispatcher, partial(self._dispatcher.next_batch, limit, wait))
 
     def transactions(self) -> AsyncIterator[AsyncIterable[Event]]:
-        return GroupLoop(self._cursor, self._cursor.next_transaction)
+        return _GroupLoop(self._dispatcher, self._dispatcher.next_transaction)
 
     def ack(self, event: Event) -> None:
-        self._cursor.ack(event)
+        self._dispatcher.ack(event)
 
     @property
     def position(self) -> Position:
-        return Position(*self._feed.ledger.position)
+        return Position(*self._buffer.acks.position)
 
     def stop(self) -> None:
-        self._feed.stop()
+        self._buffer.stop()
 
     def request_snapshot(self, *tables: Table) -> None:
-        self._feed.check_open()
+        self._buffer.check_open()
         if not tables:
             raise NoTablesError("name the tables to load; for all, pass *subscriber.tables")
-        self._source.request_snapshot(tables)
+        self._producer.request_snapshot(tables)
 
     def statistics(self) -> StreamStatistics:
-        return self._source.statistics()
+        return self._producer.statistics()
 
     async def aclose(self) -> None:
-        await self._source.aclose()
+        await self._producer.aclose()
+
+
+class _EventLoop(Loop):
+    """A loop over single events. Its usual step awaits nothing but one checkpoint."""
+
+    def __init__(self, buffer: EventBuffer, dispatcher: Dispatcher) -> None:
+        self._buffer = buffer
+        self._dispatcher = dispatcher
+
+    def __aiter__(self) -> "_EventLoop":
+        return _EventLoop(self._buffer, self._dispatcher)
+
+    async def __anext__(self) -> Event:
+        dispatcher = self._dispatcher
+        dispatcher.begin_step(self)
+        try:
+            if self._buffer.ready:
+                await checkpoint()
+            else:
+                await self._buffer.wait()
+            return dispatcher.take_event() or (await dispatcher.next_batch(1, 0, self))[0]
+        except BaseException:
+            self.drop_claim()
+            raise
+
+
+class _GroupLoop(Loop, Generic[T]):
+    """A loop over batches or transactions."""
+
+    def __init__(self, dispatcher: Dispatcher, step: Callable[[Loop], Awaitable[T]]) -> None:
+        self._dispatcher = dispatcher
+        self._step = step
+
+    def __aiter__(self) -> "_GroupLoop[T]":
+        # Each `async for` gets a new object. Otherwise a second loop over a saved
+        # `stream.batches()` would look like the first coming back, and finish its last batch.
+        return _GroupLoop(self._dispatcher, self._step)
+
+    async def __anext__(self) -> T:
+        self._dispatcher.begin_step(self)
+        try:
+            return await self._step(self)
+        except BaseException:
+            self.drop_claim()
+            raise

@@ -9,11 +9,10 @@ from ... import _options
 from ..._errors import InvalidConfigError
 from ...cdc import LSN, NoTablesError, Position
 from ...cdc._position import NOWHERE, At
+from .._catalog.publications import OPERATIONS
 from .._sql.names import Table, TableName, check_name
 from .._wire import conninfo as conninfos
 from .._wire.connect import Connector
-
-OPERATIONS = ("insert", "update", "delete", "truncate")
 
 # Outside a stream a link may rightly be silent for hours (a load, a wait for a lock or for
 # a new slot), so TCP has to tell that the server has vanished. This takes it a minute.

@@ -11,20 +11,22 @@ from ... import cdc
 from ..._errors import CommitUnknownError, InvalidConfigError
 from ..._misuse import Opening
 from ..._nursery import Background, open_background
-from ...cdc._stream import FedStream
+from ...cdc._stream import BufferedStream
+from .._catalog import publications, slots
+from .._catalog.queries import require_logical
 from .._sql import oneshot
 from .._sql.names import Table, TableName, check_name
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
-from . import publications, slots
+from .connection import CLEANUP_TIMEOUT, is_transient, ordinary_link
 from .options import Config, Request, read_options, read_request, slot_name, table_names
-from .reader import Reader
-from .server import CLEANUP_TIMEOUT, is_transient, ordinary_link, require_logical
+from .reconnector import Reconnector
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-# Makes "look, then alter" safe among subscribers in any number of processes.
+# A change reads the publication and then alters it. This lock keeps other subscribers, in any
+# process, from coming in between.
 _TAKE_TURNS = "SELECT pg_advisory_xact_lock(hashtext('gpool publication'), hashtext($1))"
 
 
@@ -58,7 +60,7 @@ class Subscriber(cdc.Subscriber):
         self._background = background
         self._published = publications.Published()
         self._publishing = trio.Lock()  # So that the last list read is the last list kept.
-        self._reader: Reader | None = None
+        self._reconnector: Reconnector | None = None
         self._calls: set[trio.CancelScope] = set()
         self._closed = False
 
@@ -94,23 +96,23 @@ class Subscriber(cdc.Subscriber):
     @asynccontextmanager
     async def _stream(self, request: Request) -> AsyncIterator[cdc.EventStream]:
         self._check_open()
-        if self._reader is not None and not self._reader.finished.is_set():
+        if self._reconnector is not None and not self._reconnector.finished.is_set():
             raise cdc.AlreadySubscribedError(
                 "this subscriber has a stream open, and a slot serves one consumer. To share "
                 "its events among tasks, use subscribe(manual_ack=True)"
             )
-        self._reader = reader = Reader(self._config, request, self._published_name)
-        self._background.start_soon(reader.run, name=f"gpool reader of {self._config.slot}")
+        self._reconnector = reconnector = Reconnector(self._config, request, self._published_name)
+        self._background.start_soon(reconnector.run, name=f"gpool stream of {self._config.slot}")
         try:
             try:
-                await reader.wait_until_started()
+                await reconnector.wait_until_started()
             except ConnectError:
                 # Under wal_level=minimal, a replication link is refused before it can ask.
                 await self._call(self._config.source, require_logical)  # noqa: ASYNC120
                 raise
-            yield FedStream(reader.feed, reader, manual_ack=request.manual_ack)
+            yield BufferedStream(reconnector.buffer, reconnector, manual_ack=request.manual_ack)
         finally:
-            await reader.close()  # noqa: ASYNC102 - shields itself
+            await reconnector.close()  # noqa: ASYNC102 - shields itself
 
     async def aclose(self) -> None:
         await self._close()
@@ -120,8 +122,8 @@ class Subscriber(cdc.Subscriber):
         self._closed = True
         for scope in self._calls:
             scope.cancel()
-        if self._reader is not None:
-            await self._reader.close()
+        if self._reconnector is not None:
+            await self._reconnector.close()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -37,7 +37,7 @@ class LoneMessage(NamedTuple):
 Message = Event | list[Event] | LoneMessage | None
 
 
-# A table, its column names, and what types its values. Plain, which unpacks fastest.
+# A table, its column names, and the function that types its values. A plain tuple unpacks fastest.
 _Relation = tuple[Subject, tuple[str, ...], Convert | None]
 
 
@@ -74,7 +74,7 @@ class Decoder:
                 _, oid, part, width = _row_head(data, at)
                 subject, names, convert = self._relations[oid]
                 row, end = _row(data, at + 8, width, names)
-                if part == _NEW and kind != _DELETE and convert is None:  # Most are this.
+                if part == _NEW and kind != _DELETE and convert is None:  # The usual case.
                     message = new_event(_OPS[kind], subject, None, row, end)
                 else:
                     message, end = self._change(data, end, kind, part, self._relations[oid], row)
@@ -165,9 +165,9 @@ def _row(data: bytes, at: int, width: int, names: tuple[str, ...]) -> tuple[Valu
     if width != len(names):
         raise ValueError("its row does not match its table")
     row: Values = {}
-    short = len(data) - at <= 260  # Then each length fits its last byte.
+    short = len(data) - at <= 260  # If so, each length fits in its last byte.
     for name in names:
-        if data[at] == 116:  # t
+        if data[at] == 116:  # The letter "t": a value in text form.
             start = at + 5
             at = start + (data[at + 4] if short else _uint32(data, at + 1)[0])
             try:

@@ -1,16 +1,14 @@
-"""Links to the server that has the slot, and what that server says about itself."""
+"""Connections to the server that has the slot, and what that server says about itself."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import psycopg
 import trio
-from psycopg import pq
-from psycopg.adapt import Transformer
 
-from ...cdc import LSN, PositionLostError, ServerConfigError
+from ...cdc import LSN, PositionLostError
+from .._catalog.queries import query, require_logical, require_version, version_of
 from .._wire.connect import Connector
 from .._wire.link import Link
 
@@ -18,13 +16,13 @@ CLEANUP_TIMEOUT = 5.0
 _DEFAULT_SENDER_TIMEOUT = 60.0
 
 _PINNED = {
-    # Values are sent as text, in the link's own formats.
+    # Values arrive as text, and these settings decide what that text looks like.
     "DateStyle": "ISO",
     "IntervalStyle": "postgres",
     "extra_float_digits": "3",
     "bytea_output": "hex",
     "TimeZone": "UTC",
-    # From 18, a missing publication is only a warning.
+    # From 18 a missing publication is only a warning, so warnings must reach us.
     "client_min_messages": "warning",
     # A load must fail rather than miss rows, and go at its consumer's pace.
     "row_security": "off",
@@ -41,37 +39,6 @@ _SETTINGS = """
 SELECT setting::int / 1000.0::float8, pg_is_in_recovery()
 FROM pg_settings WHERE name = 'wal_sender_timeout'
 """
-
-
-async def query(link: Link, sql: str, *values: str) -> list[tuple[Any, ...]]:
-    """Run a simple query, the only kind that a replication link takes. libpq quotes each `{}`."""
-    if values:
-        escape = pq.Escaping(link.pgconn).escape_literal
-        sql = sql.format(*(escape(value.encode()).decode() for value in values))
-    result = (await link.execute(sql.encode()))[-1]
-    if not result.ntuples:
-        return []
-    transformer = Transformer()
-    transformer.set_pgresult(result)
-    return transformer.load_rows(0, result.ntuples, tuple)
-
-
-def version_of(link: Link) -> int:
-    return link.pgconn.server_version // 10_000
-
-
-def require_version(link: Link, least: int, what: str) -> None:
-    if (version := version_of(link)) < least:
-        raise ServerConfigError(f"{what} needs PostgreSQL {least} or later; this is {version}")
-
-
-async def require_logical(link: Link) -> None:
-    [(level,)] = await query(link, "SHOW wal_level")
-    if level != "logical":
-        raise ServerConfigError(
-            f"the server has wal_level={level}, and change data capture needs logical: run "
-            "ALTER SYSTEM SET wal_level = logical, and restart it"
-        )
 
 
 async def close(link: Link) -> None:
@@ -101,20 +68,21 @@ def same_host(connector: Connector, link: Link) -> Connector:
 
 
 @dataclass(frozen=True)
-class Server:
-    """A replication link, and the server at its other end."""
+class ReplicationConnection:
+    """A connection that may run replication commands, and facts about the server at its end."""
 
     link: Link
     connector: Connector
     system_id: str
     timeline: int
     wal_end: int
-    sender_timeout: float  # Also how long a silence may last, so never 0.
+    sender_timeout: float
+    """The server's `wal_sender_timeout`, or 60 if that is off. A longer silence is a dead link."""
     is_standby: bool
 
     @classmethod
-    async def connect(cls, connector: Connector) -> "Server":
-        async def set_up(link: Link) -> Server:
+    async def open(cls, connector: Connector) -> "ReplicationConnection":
+        async def set_up(link: Link) -> ReplicationConnection:
             require_version(link, 14, "change data capture")
             await require_logical(link)
             script = "SET idle_session_timeout = 0;"
@@ -134,14 +102,14 @@ class Server:
         return await replace(connector, params=params, settings=_PINNED).connect(set_up)
 
     @contextmanager
-    def answering(self) -> Iterator[None]:
-        """Bound commands that are quick on a live link, so that a silent one is replaced."""
+    def expecting_answers(self) -> Iterator[None]:
+        """Put a time limit on commands that are quick on a live link, to notice a dead one."""
         with trio.move_on_after(self.sender_timeout):
             yield
             return
         raise psycopg.OperationalError(f"the server has been silent for {self.sender_timeout:g} s")
 
-    async def check_continues(self, earlier: "Server | None", lsn: int) -> None:
+    async def check_continues(self, earlier: "ReplicationConnection | None", lsn: int) -> None:
         """Raise unless this server's log runs on from `lsn`, as read from `earlier`."""
         if earlier is not None and earlier.system_id != self.system_id:
             problem = "the connection now leads to another cluster"

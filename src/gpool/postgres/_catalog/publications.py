@@ -1,4 +1,9 @@
-"""Publications. The functions that change one run inside the caller's transaction."""
+"""Publications, which say whose changes the server sends.
+
+A publication's *members* are the tables that it lists by name. It can *publish* others too,
+through a partitioned table, a schema or `FOR ALL TABLES`. The functions that change a
+publication run inside the caller's transaction, so an error undoes their work.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,8 +16,9 @@ from .._sql import oneshot
 from .._sql.names import TableName, quote
 from .._wire.link import Link
 from . import identity
-from .options import OPERATIONS
-from .server import query
+from .queries import query
+
+OPERATIONS = ("insert", "update", "delete", "truncate")
 
 _OPERATIONS = """
 SELECT pubinsert, pubupdate, pubdelete, pubtruncate FROM pg_publication WHERE pubname = {}
@@ -35,7 +41,8 @@ JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE p.pubname = $1
 """
 
-# As in SQL, a name covers the table's heirs. Partitions come with their root by themselves.
+# As in SQL, a name also covers the tables that inherit from it. Partitions are left out,
+# because the server publishes them with their root.
 _FAMILY = """
 WITH RECURSIVE family(oid) AS (
   SELECT to_regclass($1)::oid
@@ -134,7 +141,7 @@ async def remove(link: Link, name: str, tables: Iterable[TableName]) -> None:
 
 
 async def sync(link: Link, name: str, tables: Iterable[TableName]) -> None:
-    # By difference, since SET TABLE would wipe the row filters and column lists of what stays.
+    # This drops and adds, since SET TABLE would wipe the row filters of the tables that stay.
     await require(link, name)
     wanted, members = await _resolve(link, tables), await _members(link, name)
     await _alter(link, name, "DROP", [t for oid, t in members.items() if oid not in wanted])

@@ -1,9 +1,12 @@
-"""Replica identities that would break the application's writes, or falsify old rows."""
+"""Checks of a table's *replica identity*: the columns that the server logs to name a changed row.
+
+A bad one makes the application's writes fail once the table is published, or makes events wrong.
+"""
 
 from ...cdc import ReplicaIdentityError
 from .._sql import oneshot
 from .._wire.link import Link
-from .server import query, version_of
+from .queries import query, version_of
 
 # Rows are stored, and so checked, in the leaves of a partitioned table.
 _UNUSABLE = """

@@ -8,7 +8,7 @@ from psycopg import errors
 
 from ...cdc import LSN, ServerConfigError, SlotInUseError, SlotLostError, SlotStatus
 from .._wire.link import Link
-from .server import query, require_logical, require_version
+from .queries import query, require_logical, require_version
 
 # As JSON, because the view's columns differ between versions.
 _FIND = """
@@ -20,7 +20,7 @@ FROM pg_replication_slots s WHERE slot_name = {}
 
 
 @dataclass(frozen=True)
-class Slot:
+class ReplicationSlot:
     name: str
     status: SlotStatus
     is_ours: bool  # Logical, and of this database.
@@ -64,7 +64,7 @@ def in_use(name: str, pid: int | None) -> SlotInUseError:
     )
 
 
-async def find(link: Link, name: str) -> Slot | None:
+async def find(link: Link, name: str) -> ReplicationSlot | None:
     for row, is_ours, retained in await query(link, _FIND, name):
         status = SlotStatus(
             active_pid=row["active_pid"],
@@ -76,7 +76,7 @@ async def find(link: Link, name: str) -> Slot | None:
             row["wal_status"] == "lost" or row.get("conflicting") or row.get("invalidation_reason")
         )
         failover = row.get("failover", False)
-        return Slot(
+        return ReplicationSlot(
             name, status, is_ours, row["plugin"], row["two_phase"], failover, bool(invalidated)
         )
     return None

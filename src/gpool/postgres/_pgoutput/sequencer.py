@@ -1,9 +1,13 @@
-"""From a replication link's frames to events with positions. No I/O.
+"""Turns the frames of a replication link into events with positions.
+
+The decoder reads single changes. The sequencer follows the transactions around them: it numbers
+each change, marks the last of each transaction, and drops those that a resumed stream has
+already had. A *boundary* is an LSN at which a stream can resume.
 
 Invariants:
 
-- Every LSN given out is one that the server sent as a boundary: the start or end of a
-  commit, the end of a lone message, or a keepalive's. None is computed, and none is a row's.
+- Every LSN given out is a boundary that the server sent: the start or end of a commit, the end
+  of a message outside any transaction, or a keepalive's. None is computed, and none is a row's.
 - An event is held back until the next message shows whether it ends its transaction.
 - `reached` never passes an event that is not yet in `events`.
 """
@@ -14,7 +18,7 @@ import struct
 from ...cdc import DecodeError, Event, Op
 from ...cdc._event import NO_ORIGIN
 from ...cdc._position import At
-from .pgoutput import Decoder, LoneMessage
+from .decoder import Decoder, LoneMessage
 
 EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from 2000, Python from 1970.
 _END_OF_TIME = 250 * 10**15  # Near the end of `datetime`.
@@ -23,7 +27,7 @@ _DATA, _KEEPALIVE, _BEGIN, _COMMIT = b"wkBC"
 _HEADER_SIZE = 25
 # Each of these reads a whole frame, and refuses one of another length.
 _keepalive = struct.Struct("!xQ8x?").unpack
-_begin = struct.Struct("!26xQqI").unpack
+_begin = struct.Struct("!17xqxQqI").unpack
 _commit = struct.Struct("!27xQQ8x").unpack
 _MESSAGE = Op.MESSAGE
 
@@ -31,12 +35,15 @@ _MESSAGE = Op.MESSAGE
 class Sequencer:
     def __init__(self, resume: At, *, typed: bool = False, messages: bool = False) -> None:
         self.events: list[Event] = []
-        self.reached = 0  # The last boundary between transactions.
+        self.reached = 0
+        """The last boundary between two transactions."""
         self.received = 0
-        self.reply_wanted = False
-        # The first frame that starts anything at or past `limit` is set aside in `deferred`.
-        self.limit: float = math.inf
-        self.deferred: bytes | None = None
+        """The furthest LSN that the server has mentioned."""
+        self.paused_on: bytes | None = None
+        """The frame that reached the LSN given to `pause_at`. Feed no more until `resume`."""
+        self._limit: float = math.inf
+        self._reply_wanted = False
+        self._age = 0
         self._decode = Decoder(typed=typed).decode
         self._resume = resume
         self._messages = messages
@@ -49,6 +56,30 @@ class Sequencer:
     @property
     def in_transaction(self) -> bool:
         return self._commit_lsn is not None
+
+    @property
+    def age(self) -> float:
+        """Seconds from the latest transaction's commit until the server began to send it."""
+        return self._age / 1e6
+
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events
+
+    def take_reply_request(self) -> bool:
+        """Say whether the server has asked for a status report since the last call."""
+        wanted, self._reply_wanted = self._reply_wanted, False
+        return wanted
+
+    def pause_at(self, lsn: float) -> None:
+        """Pause before the first transaction, lone message or keepalive at or after `lsn`."""
+        self._limit = lsn
+
+    def resume(self) -> None:
+        """Take the frame that caused the pause. It may cause another."""
+        frame, self.paused_on = self.paused_on, None
+        if frame is not None:
+            self.feed(frame)
 
     def feed(self, frame: bytes) -> None:
         """Take one CopyData payload, or raise `DecodeError`."""
@@ -82,10 +113,11 @@ class Sequencer:
         self._held = event
 
     def _begin(self, frame: bytes) -> None:
-        lsn, time, xid = _begin(frame)
+        sent, lsn, time, xid = _begin(frame)
         if self._admit(lsn, frame):
             self._commit_lsn = lsn
             self._origin = xid, time + EPOCH if -EPOCH <= time < _END_OF_TIME else None
+            self._age = sent - time
             self._index = 0
             self._skip = self._resume[1] if lsn == self._resume[0] else 0
 
@@ -105,8 +137,8 @@ class Sequencer:
             raise _unknown(frame)
         lsn, reply_wanted = _keepalive(frame)
         if reply_wanted:
-            self.reply_wanted = True
-        if lsn > self.reached or lsn >= self.limit:  # Most only repeat the end of a commit.
+            self._reply_wanted = True
+        if lsn > self.reached or lsn >= self._limit:  # Most only repeat the end of a commit.
             self.received = max(self.received, lsn)
             if self._commit_lsn is None and self._admit(lsn, frame):
                 self._end(lsn, None)
@@ -114,8 +146,8 @@ class Sequencer:
     def _admit(self, lsn: int, frame: bytes) -> bool:
         if self._commit_lsn is not None:
             raise DecodeError("a transaction was cut short by another")
-        if lsn >= self.limit:
-            self.deferred = frame
+        if lsn >= self._limit:
+            self.paused_on = frame
             return False
         if lsn > self.received:
             self.received = lsn

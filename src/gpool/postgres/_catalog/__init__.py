@@ -1,0 +1,1 @@
+"""What change data capture reads and changes in the catalog: publications, slots and tables."""

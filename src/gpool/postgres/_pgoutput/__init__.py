@@ -1,0 +1,1 @@
+"""Turns the bytes of logical replication into events with positions. It does no I/O."""

@@ -1,0 +1,161 @@
+"""Moves one link's changes into the buffer, with heartbeats and requested loads among them.
+
+A requested load has to enter the stream exactly at its snapshot's point in the log. So the pump
+pauses between two transactions, takes the snapshot on a second connection, reads on as far as
+the snapshot's point, and delivers the rows there.
+
+Invariants:
+
+- The stream stands still from before a snapshot is taken until its point is known, so it
+  cannot already be past that point.
+- Heartbeats and loads enter the buffer only between transactions.
+"""
+
+import math
+import secrets
+from typing import NoReturn
+
+import trio
+
+from ..._nursery import open_background
+from ...cdc import Op
+from ...cdc._buffer import MAX_BYTES, EventBuffer
+from ...cdc._event import new_mark
+from .._pgoutput.sequencer import Sequencer
+from .._wire.connect import ConnectError
+from .connection import ReplicationConnection, close, ordinary_link
+from .link import ReplicationLink
+from .loads import Loads
+from .options import Config
+from .snapshot import Snapshot, StartOver
+
+_PROBE_PERIOD = 3.0
+
+
+class Pump:
+    def __init__(
+        self,
+        connection: ReplicationConnection,
+        config: Config,
+        buffer: EventBuffer,
+        loads: Loads,
+        *,
+        heartbeats: bool,
+    ) -> None:
+        self.sequencer = Sequencer(buffer.acks.latest, typed=config.typed, messages=config.messages)
+        self.link = ReplicationLink(connection, config, self.sequencer, buffer.acks)
+        self._connection = connection
+        self._config = config
+        self._buffer = buffer
+        self._loads = loads
+        self._heartbeats = heartbeats
+        self._loading = False
+
+    async def run(self) -> NoReturn:
+        async with open_background() as background:
+            background.start_soon(self._keep_time)
+            background.start_soon(self._watch_for_shutdown)
+            self.link.report(ask_for_reply=True)
+            while True:
+                self.sequencer.pause_at(self._next_pause() if self._loads.requested else math.inf)
+                await self._read_until_paused()
+                self._loading = True
+                try:
+                    await self._load_requested()
+                except StartOver:
+                    await trio.sleep(0.05)
+                self._loading = False
+
+    def load_was_requested(self) -> None:
+        if not self._loading:
+            self.sequencer.pause_at(self._next_pause())
+            self.link.report(ask_for_reply=True)  # On an idle link, the reply wakes the pump.
+
+    def _next_pause(self) -> int:
+        """Return where to pause for a load: at once, or after a half-delivered transaction.
+
+        Taking a snapshot waits for open write transactions. The consumer may have one open
+        until it has had the rest of a transaction that an earlier link began.
+        """
+        lsn, index = self._buffer.acks.latest
+        return lsn + 1 if index else 0  # This LSN is only compared with, never sent or given out.
+
+    async def _read_until_paused(self) -> None:
+        link, sequencer, buffer = self.link, self.sequencer, self._buffer
+        if sequencer.paused_on is not None:
+            await buffer.wait_for_room()
+            sequencer.resume()
+            self._deliver()
+        while sequencer.paused_on is None:
+            if buffer.full:
+                await buffer.wait_for_room()
+            try:
+                status = link.receive(buffer.capacity - buffer.count, MAX_BYTES - buffer.size)
+            finally:
+                self._deliver()  # The events that came before an error are still good.
+            if status == 0:
+                await link.wait_for_input()
+            elif status < 0:
+                await link.raise_ending()
+
+    def _deliver(self) -> None:
+        sequencer = self.sequencer
+        if sequencer.events:
+            events = sequencer.take_events()
+            if self._loads.unfinished:
+                events = self._loads.between_tries(events)
+            self._buffer.put(events)
+        if not self._heartbeats:
+            self._buffer.acks.advance((sequencer.reached, 0))
+        if sequencer.take_reply_request():
+            self.link.reply()
+
+    async def _load_requested(self) -> None:
+        tables = self._loads.requested.copy()
+        slot = f"{self._config.slot[:40]}_load_{secrets.token_hex(8)}"
+        connection = await ReplicationConnection.open(self._connection.connector)
+        try:
+            snapshot = await Snapshot.take(connection, self._config, slot, tables)
+            self.sequencer.pause_at(snapshot.lsn)
+            self.link.report(ask_for_reply=True)
+            await self._read_until_paused()
+            await snapshot.read_into(self._buffer, self._loads)
+            self._loads.requests_served(len(tables))
+        finally:
+            await close(connection.link)  # noqa: ASYNC102 - shields itself
+
+    async def _keep_time(self) -> None:
+        period = self._config.standby_interval
+        period = self.link.report_interval if period == math.inf else period
+        last_beat = trio.current_time()
+        while True:
+            await trio.sleep(self.link.report_interval)
+            self.link.tick()
+            if self._heartbeats and trio.current_time() - last_beat >= period and self._beat():
+                last_beat = trio.current_time()
+
+    def _beat(self) -> bool:
+        """Deliver a heartbeat if the stream is idle and has moved on. Say whether it did."""
+        buffer, reached = self._buffer, self.sequencer.reached
+        busy = self.sequencer.in_transaction or self._loads.unfinished or buffer.full
+        if busy or (reached, 0) <= buffer.acks.latest:
+            return False
+        buffer.put([new_mark(Op.HEARTBEAT, reached)])
+        return True
+
+    async def _watch_for_shutdown(self) -> None:
+        """Let go of a server that is shutting down while the buffer is full.
+
+        Such a server waits until its last frame is answered, and that frame is behind others
+        that the pump has no room for. The only way to notice is to try a new connection.
+        """
+        while not self._connection.link.broken:
+            await trio.sleep(min(_PROBE_PERIOD, max(self.link.report_interval, 0.5)))
+            if self._buffer.full:
+                try:
+                    async with ordinary_link(self._connection.connector):
+                        pass
+                except ConnectError as error:
+                    self.link.drop(f"the server seems to be stopping: {error}")
+                except Exception:  # The user's hook failed, which says nothing about the server.
+                    continue

@@ -1,0 +1,285 @@
+"""The task behind a stream. It finds where to start, runs a pump, and replaces a lost link.
+
+Invariants:
+
+- A new link resumes after the last event that was read, and never from the slot, whose position
+  can go back in a restart. So there is no gap and no repeat, and earlier events can still be acked.
+- The slot is created only before anything has been read from it. After a first load, it is
+  created only once the consumer has done the whole load.
+- The only position ever confirmed is the one that the `AckTracker` gives.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import psycopg
+import trio
+
+from ..._errors import Error
+from ...cdc import LSN, Op, PositionLostError, SlotInUseError, StreamStatistics
+from ...cdc._buffer import EventBuffer
+from ...cdc._event import new_mark
+from ...cdc._position import NOWHERE
+from .._catalog import identity, publications, slots
+from .._catalog.queries import query, require_version
+from .._sql.names import Table, TableName, quote
+from .._wire.connect import ConnectError
+from .connection import CLEANUP_TIMEOUT, ReplicationConnection, close, is_transient
+from .loads import Loads
+from .options import Config, Request
+from .pump import Pump
+from .snapshot import Snapshot, StartOver, first_load_slot
+
+
+class Reconnector:
+    def __init__(
+        self, config: Config, request: Request, resolve: Callable[[Table], TableName]
+    ) -> None:
+        self.buffer = EventBuffer(config.buffer)
+        self._scope = trio.CancelScope()
+        self.finished = trio.Event()
+        self._config = config
+        self._request = request
+        self._resolve = resolve
+        self._acks = self.buffer.acks
+        self._loads = Loads()
+        self._started = trio.Event()
+        self._start_error: Exception | None = None
+        self._connection: ReplicationConnection | None = None
+        # The last connection whose server was found to continue this stream.
+        self._known: ReplicationConnection | None = None
+        self._pump: Pump | None = None
+        # A first load that has been read to its end, and whose slot is not created yet.
+        self._awaiting_slot: Snapshot | None = None
+        self._has_slot = False
+        self._slot_lsn = 0  # Where the slot was last seen to be.
+        self._confirmed = 0  # What the server has been told.
+        self._received = 0
+        self._reconnects = 0
+        self._outage_began = math.inf
+
+    async def wait_until_started(self) -> None:
+        await self._started.wait()
+        if self._start_error is not None:
+            raise self._start_error
+        self.buffer.check_open()
+
+    async def run(self) -> None:
+        try:
+            with self._scope:
+                try:
+                    await self._keep_following()
+                except Exception as error:
+                    self._start_error = None if self._started.is_set() else error
+                    self._started.set()
+                    self.buffer.fail(error)
+                await trio.sleep_forever()  # The consumer may yet finish the buffered events.
+        finally:
+            self.buffer.close()
+            self._started.set()
+            try:
+                with trio.move_on_after(CLEANUP_TIMEOUT, shield=True):
+                    await self._confirm_last()
+            finally:
+                await self._hang_up()  # noqa: ASYNC102 - shields itself
+                self.finished.set()
+
+    async def close(self) -> None:
+        """Like `aclose`, but never raises `Cancelled`, which would erase the body's error."""
+        self.buffer.close()
+        self._scope.cancel()
+        with trio.CancelScope(shield=True):  # `run` has the deadline.
+            await self.finished.wait()
+
+    async def aclose(self) -> None:
+        await self.close()
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+    def request_snapshot(self, tables: tuple[Table, ...]) -> None:
+        self._loads.request([self._resolve(table) for table in tables])
+        if self._pump is not None:
+            self._pump.load_was_requested()
+
+    def statistics(self) -> StreamStatistics:
+        self._note_progress()
+        return StreamStatistics(
+            received_lsn=LSN(max(self._received, self._acks.latest[0])),
+            confirmed_lsn=LSN(self._confirmed),
+            buffered_events=self.buffer.count,
+            delivered_events=self.buffer.delivered,
+            reconnects=self._reconnects,
+            lag=self._acks.lag,
+            loading_table=self._loads.table,
+            loaded_rows=self._loads.rows,
+            estimated_rows=self._loads.estimate,
+        )
+
+    def _note_progress(self) -> None:
+        if self._pump is not None:
+            self._confirmed = max(self._confirmed, self._pump.link.confirmed)
+            self._received = max(self._received, self._pump.sequencer.received)
+            if self._pump.link.has_answered:
+                self._outage_began = math.inf
+
+    async def _keep_following(self) -> NoReturn:
+        while True:
+            try:
+                await self._follow()
+            except StartOver:
+                await self._hang_up()
+                await trio.sleep(0.05)
+            except Exception as error:
+                await self._hang_up()
+                await self._back_off(error)
+
+    async def _back_off(self, error: Exception) -> None:
+        # A first connection that fails is more likely a mistake than an outage.
+        if self._known is None or not (is_transient(error) or isinstance(error, SlotInUseError)):
+            raise error
+        self._outage_began = min(self._outage_began, trio.current_time())
+        lasted, timeout = trio.current_time() - self._outage_began, self._config.reconnect_timeout
+        if lasted >= timeout:
+            if isinstance(error, SlotInUseError):
+                raise error
+            raise ConnectError(
+                f"the stream was lost for longer than reconnect_timeout ({timeout:g} s): {error}"
+            ) from error
+        pause = min(0.05 + lasted / 2, 2) * random.uniform(0.5, 1)
+        await trio.sleep(min(pause, timeout - lasted))
+
+    async def _follow(self) -> NoReturn:
+        config = self._config
+        self._connection = connection = await ReplicationConnection.open(config.source)
+        with connection.expecting_answers():
+            slot = await self._check_server(connection)
+        loading = slot is None and self._request.snapshot and not self._has_slot
+        if loading:
+            await self._load(connection)
+        elif slot is None and config.create_slot and not self._has_position():
+            await slots.create(connection.link, config.slot, failover=config.failover)
+        with connection.expecting_answers():
+            await self._check_slot(
+                connection, slot or await slots.find(connection.link, config.slot)
+            )
+        pump = Pump(
+            connection, config, self.buffer, self._loads, heartbeats=self._request.heartbeats
+        )
+        await pump.link.start()
+        self._pump, self._has_slot = pump, True
+        if not self._started.is_set() and self._request.heartbeats and not self._has_position():
+            self.buffer.put([new_mark(Op.HEARTBEAT, self._acks.latest[0])])
+        if not loading:
+            self._mark_connected()
+        await pump.run()
+
+    async def _check_server(
+        self, connection: ReplicationConnection
+    ) -> slots.ReplicationSlot | None:
+        """See that the server and the publication will do, and look for the slot."""
+        config = self._config
+        if config.failover:
+            require_version(connection.link, 17, "failover=True")
+        if self._started.is_set():
+            await connection.check_continues(self._known, self._acks.latest[0])
+        self._known = connection
+        await publications.require(connection.link, config.publication)
+        if not self._started.is_set():
+            await identity.check_old_rows(connection.link, config.publication)
+        return await slots.find(connection.link, config.slot)
+
+    def _has_position(self) -> bool:
+        """Say whether the stream must continue from some position, so a new slot is a gap."""
+        return self._started.is_set() or self._request.after != NOWHERE
+
+    def _mark_connected(self) -> None:
+        self._reconnects += self._started.is_set()
+        self._started.set()
+
+    async def _check_slot(
+        self, connection: ReplicationConnection, slot: slots.ReplicationSlot | None
+    ) -> None:
+        """See that the slot can continue the stream, and on the first link, settle where."""
+        if slot is None:
+            raise slots.lost(self._config.slot)
+        slot.check_usable()
+        if slot.status.active_pid is not None:
+            raise slots.in_use(slot.name, slot.status.active_pid)
+        confirmed, after = int(slot.status.confirmed_lsn), self._request.after
+        if self._started.is_set():
+            gap = confirmed > self._acks.latest[0]
+        else:
+            await connection.check_continues(None, after[0])
+            gap = self._request.heartbeats and after != NOWHERE and confirmed > after[0]
+            self._acks.start_at(max(after, (confirmed, 0)))
+        if gap:
+            raise PositionLostError(
+                f"the slot {slot.name!r} has moved on to {LSN(confirmed)}, past changes that "
+                "this consumer has not had. See that nothing else reads it, then drop it and "
+                "load again with snapshot=True"
+            )
+        self._slot_lsn, self._confirmed = confirmed, max(self._confirmed, confirmed)
+        if self._config.failover and not slot.failover and not connection.is_standby:
+            await query(
+                connection.link, f"ALTER_REPLICATION_SLOT {quote(slot.name)} (FAILOVER true)"
+            )
+
+    async def _load(self, connection: ReplicationConnection) -> None:
+        name, temporary = self._config.slot, first_load_slot(self._config.slot)
+        if rival := await slots.find(connection.link, temporary):
+            raise slots.in_use(name, rival.status.active_pid)
+        try:
+            snapshot = await Snapshot.take(connection, self._config, temporary)
+            if await slots.find(connection.link, name):  # Another loader has just finished.
+                raise StartOver
+            if not self._started.is_set():
+                self._acks.start_at(NOWHERE)
+            self._mark_connected()
+            self._outage_began = math.inf
+            await snapshot.read_into(self.buffer, self._loads)
+            self._awaiting_slot = snapshot
+            await self._acks.wait_until_all_done()
+            # If a close cut this short, the slot's fate would be left to chance.
+            with trio.move_on_after(CLEANUP_TIMEOUT, shield=True):
+                await snapshot.keep_slot(name)
+                self._awaiting_slot = None
+                return
+            raise psycopg.OperationalError("the server did not answer after the load")
+        except psycopg.errors.DuplicateObject:
+            raise slots.in_use(name, None) from None
+
+    async def _confirm_last(self) -> None:
+        """Do what can be done to spare the next consumer a repeat."""
+        with suppress(psycopg.Error, Error):
+            if self._awaiting_slot is not None and self._acks.all_done:
+                await self._awaiting_slot.keep_slot(self._config.slot)
+            if self._pump is not None:
+                with trio.move_on_after(0.25):
+                    await self._pump.link.finish()
+                    return
+        # The link is dead, or deep in a transaction and not listening.
+        await self._hang_up()
+        if self._has_slot and (done := self._acks.position[0]) > self._slot_lsn:
+            # No error here, not even a hook's, should replace the outcome of the user's block.
+            with suppress(Exception):
+                self._connection = connection = await ReplicationConnection.open(
+                    self._config.source
+                )
+                await connection.check_continues(self._known, done)
+                slot = await slots.find(connection.link, self._config.slot)
+                if slot is not None and slot.is_ours and slot.status.confirmed_lsn < done:
+                    await slots.advance(connection.link, slot.name, done)
+                    self._confirmed = done
+
+    async def _hang_up(self) -> None:
+        self._note_progress()
+        connection, self._connection, self._pump, self._awaiting_slot = (
+            self._connection,
+            None,
+            None,
+            None,
+        )
+        if connection is not None:
+            await close(connection.link)

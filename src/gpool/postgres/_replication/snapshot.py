@@ -1,0 +1,188 @@
+"""Reading a table's existing rows, exactly as they were at one point in the log.
+
+A *load* is what the consumer sees: `SNAPSHOT` and `READ` events for each table, and then
+`SNAPSHOT_END`. A `Snapshot` is one try at a load, on one connection. A temporary slot gives it
+a point in the log, `lsn`, and a view of the database that matches that point.
+
+Invariants:
+
+- The rows hold every transaction that committed before `lsn`, and no other. A stream that goes
+  on from `lsn` therefore has no gap and no overlap.
+- No row is read until every table is locked and known to be the one that the view describes.
+"""
+
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import trio
+from psycopg import errors
+from psycopg.pq.abc import PGresult
+
+from ...cdc import LSN, Event, Op
+from ...cdc._buffer import MAX_BYTES, EventBuffer
+from ...cdc._event import Subject, Values, new_event, new_mark
+from .._catalog import slots, tables
+from .._catalog.queries import query
+from .._catalog.tables import PublishedTable
+from .._pgoutput.values import Convert, converter, split_copy_line
+from .._sql.names import TableName, quote
+from .._wire.link import Link, check
+from .connection import ReplicationConnection, ordinary_link
+from .loads import Loads
+from .options import Config
+
+T = TypeVar("T")
+
+_LOADER = """
+FROM pg_replication_slots s JOIN pg_stat_activity a ON a.pid = s.active_pid
+WHERE s.slot_name = {} AND a.pid = {}
+"""
+_IS_WORKING = f"SELECT 1 {_LOADER} AND a.wait_event_type IS DISTINCT FROM 'Client'"
+_TERMINATE = f"SELECT pg_terminate_backend(a.pid) {_LOADER}"
+
+
+class StartOver(Exception):
+    """This snapshot cannot give the right rows, and a new one probably can."""
+
+
+def first_load_slot(slot: str) -> str:
+    """Name a first load's temporary slot after the real one, so that a second loader collides."""
+    return f"{slot[:40]}_load_{hashlib.sha256(slot.encode()).hexdigest()[:16]}"
+
+
+@dataclass
+class Snapshot:
+    connection: ReplicationConnection
+    slot: str
+    lsn: int
+    typed: bool
+    tables: dict[TableName, PublishedTable] = field(repr=False)
+
+    @property
+    def link(self) -> Link:
+        return self.connection.link
+
+    @classmethod
+    async def take(
+        cls,
+        connection: ReplicationConnection,
+        config: Config,
+        slot: str,
+        only: Collection[TableName] = (),
+    ) -> "Snapshot":
+        """Take the snapshot and lock the tables. After an error, the link is of no more use."""
+        link = connection.link
+        try:
+            wanted = await tables.describe(link, config.publication, only)
+            await query(link, "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
+            create = f"CREATE_REPLICATION_SLOT {quote(slot)} TEMPORARY LOGICAL pgoutput"
+            with slots.explaining_limit():
+                [(_, lsn, _, _)] = await query(link, f"{create} USE_SNAPSHOT")
+            for table in wanted.values():
+                await query(link, f"LOCK TABLE {table.source} IN ACCESS SHARE MODE")
+            # A table that was rewritten after the snapshot reads as empty, and publications
+            # ignore snapshots too. So see that nothing changed before the locks were granted.
+            if await tables.describe(link, config.publication, only) != wanted:
+                raise StartOver
+            for table in wanted.values():
+                # A missing privilege should fail the load now, and not hours into it.
+                await query(link, f"{table.select} LIMIT 0")
+        except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName):
+            raise StartOver from None
+        except errors.InsufficientPrivilege as error:
+            error.add_note("A load needs SELECT on every table, and BYPASSRLS under row security.")
+            raise
+        return cls(connection, slot, int(LSN(lsn)), config.typed, wanted)
+
+    async def read_into(self, buffer: EventBuffer, loads: Loads) -> None:
+        """Put the whole load into `buffer`, as one transaction."""
+        try:
+            for name, table in self.tables.items():
+                explained = await self._execute(f"EXPLAIN (FORMAT JSON) {table.select}")
+                [plan] = json.loads(explained.get_value(0, 0) or b"")
+                await buffer.wait_for_room()
+                buffer.put([new_event(Op.SNAPSHOT, table.subject, at=buffer.acks.latest)])
+                loads.table_begun(name, estimate=int(plan["Plan"]["Plan Rows"]))
+                await self._copy(table, buffer, loads)
+            await self._execute("COMMIT")
+            await buffer.wait_for_room()
+            buffer.put([new_mark(Op.SNAPSHOT_END, self.lsn)])
+            loads.completed()
+        finally:
+            loads.reading_stopped()
+
+    async def _copy(self, table: PublishedTable, buffer: EventBuffer, loads: Loads) -> None:
+        link, convert = self.link, None
+        if self.typed:
+            # Types come from a result, because that describes a domain as its base type.
+            result = await self._execute(f"{table.select} LIMIT 0")
+            columns = enumerate(table.subject.columns)
+            convert = converter((column.name, result.ftype(i)) for i, column in columns)
+        await self._execute(f"COPY ({table.select}) TO STDOUT")
+        while True:
+            await buffer.wait_for_room()
+            events, status = self._take_rows(table.subject, convert, buffer)
+            buffer.put(events)
+            loads.rows_read(len(events))
+            if status < 0:
+                check(await self._unless_dead(link.collect))
+                return
+            if status == 0:
+                await self._unless_dead(link.read)
+
+    async def _execute(self, sql: str) -> PGresult:
+        self.link.pgconn.send_query(sql.encode())
+        return check(await self._unless_dead(self.link.collect))[0]
+
+    async def _unless_dead(self, wait: Callable[[], Awaitable[T]]) -> T:
+        """Return `wait()`, or raise if the link turns out to be dead.
+
+        A scan can be silent for hours, so a timeout will not do. After a long silence, this
+        asks on another connection whether the backend is still working.
+        """
+        stuck = False
+        while True:
+            with trio.move_on_after(self.connection.sender_timeout):
+                return await wait()
+            if stuck:  # The backend was gone or waiting for us, and still nothing has come.
+                await self._ask(_TERMINATE)  # This frees its slot and locks for the next try.
+                raise errors.OperationalError("the link went silent during a load")
+            stuck = await self._ask(_IS_WORKING) is False
+
+    async def _ask(self, sql: str) -> bool | None:
+        """Say whether a query about this load's backend finds it, or `None` if it cannot run."""
+        # Any error is possible, since connecting runs the user's `before_connect`.
+        with trio.move_on_after(self.connection.sender_timeout), suppress(Exception):
+            async with ordinary_link(self.connection.connector) as link:
+                return bool(await query(link, sql, self.slot, str(self.link.backend_pid)))
+        return None
+
+    def _take_rows(
+        self, subject: Subject, convert: Convert | None, buffer: EventBuffer
+    ) -> tuple[list[Event], int]:
+        """Return the rows that libpq has and the buffer has room for, and libpq's last status."""
+        get, names = self.link.pgconn.get_copy_data, [column.name for column in subject.columns]
+        events: list[Event] = []
+        room, op, at = MAX_BYTES - buffer.size, Op.READ, buffer.acks.latest
+        for _ in range(buffer.capacity - buffer.count):
+            size, line = get(1)
+            if size <= 0:
+                break
+            row: Values = dict(zip(names, split_copy_line(line), strict=False))
+            if convert is not None:
+                convert(row)
+            events.append(new_event(op, subject, None, row, size, at))
+            if (room := room - size) <= 0:
+                break
+        return events, size
+
+    async def keep_slot(self, name: str) -> None:
+        """Create the permanent slot, at the snapshot's point in the log."""
+        copy = "SELECT pg_copy_logical_replication_slot({}, {}, false)"
+        with slots.explaining_limit():
+            await query(self.link, copy, self.slot, name)
+        await query(self.link, f"DROP_REPLICATION_SLOT {quote(self.slot)}")
