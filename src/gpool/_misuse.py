@@ -2,7 +2,7 @@
 
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
 
@@ -27,6 +27,12 @@ class AsyncWithOnly:
             raise AttributeError(f"no {name!r} here: write `async with {self._usage}:` first")
 
 
+def already_entered(usage: str) -> trio.BusyResourceError:
+    return trio.BusyResourceError(
+        f"this block is open already, perhaps in another task: write `async with {usage}:` in each"
+    )
+
+
 class Opening(AsyncWithOnly, Generic[T]):
     """Guards a context manager that owns tasks."""
 
@@ -49,5 +55,5 @@ class Opening(AsyncWithOnly, Generic[T]):
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
-        await self._manager.__aexit__(kind, error, traceback)  # noqa: ASYNC102
+    ) -> Any:  # Only a third party's vendor can swallow an error, so ours are typed as not.
+        return await self._manager.__aexit__(kind, error, traceback)  # noqa: ASYNC102

@@ -15,6 +15,13 @@ import trio
 Args = TypeVarTuple("Args")
 
 
+def without_cancellations(error: BaseException) -> BaseException | None:
+    """Return the rest of `error`, or `None`. A nursery raises its `Cancelled`s in a group."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(trio.Cancelled)[1]
+    return None if isinstance(error, trio.Cancelled) else error
+
+
 class Background:
     """Starts tasks that run until they return, or until their owner's block has ended."""
 
@@ -68,7 +75,8 @@ async def open_background() -> AsyncIterator[Background]:
             nursery.cancel_scope.shield = True
     except BaseExceptionGroup as group:
         # A task crashed, or Ctrl-C came during the wait. That is what cancelled the body.
-        errors = [e for e in errors if not isinstance(e, trio.Cancelled)] + [*group.exceptions]
+        errors = [e for e in map(without_cancellations, errors) if e is not None]
+        errors += group.exceptions
     try:
         if len(errors) > 1:
             raise BaseExceptionGroup("errors in a gpool block and its tasks", errors)
