@@ -47,7 +47,8 @@ from ._interfaces import (
     Transaction,
 )
 from ._notification import Notification, NotificationGap
-from ._registry import open_pool, open_subscriber, register_pool, register_subscriber
+from ._open import open_pool, open_subscriber
+from ._registry import register_pool, register_subscriber
 from ._rows import Result, Row
 from ._statistics import LeaseInfo, PoolRates, PoolStatistics
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Unpack, overload
 
 import trio
 
-from . import _registry
+from . import _open
 from ._members import Members
 from ._misuse import Opening
-from ._nursery import Background, open_background
+from ._nursery import Background, open_background, without_cancellations
 
 if TYPE_CHECKING:
     from . import cdc, postgres
@@ -53,7 +53,7 @@ class Engine:
         """Open a pool as `gpool.open_pool` would, register it, and return it."""
         if options.get("vendor", "postgres") == "postgres":
             options["name"] = name  # Other vendors may have no such option.
-        return await self._pools.open(name, _registry.open_pool(conninfo, **options))
+        return await self._pools.open(name, _open.open_pool(conninfo, **options))
 
     def add_pool(self, name: str, pool: Pool) -> None:
         """Adopt an open pool, to be closed with the engine."""
@@ -86,7 +86,7 @@ class Engine:
     ) -> cdc.Subscriber: ...
     async def open_subscriber(self, name: str, conninfo: str = "", **options: Any) -> Any:
         """Open a subscriber as `gpool.open_subscriber` would, register it, and return it."""
-        return await self._subscribers.open(name, _registry.open_subscriber(conninfo, **options))
+        return await self._subscribers.open(name, _open.open_subscriber(conninfo, **options))
 
     def add_subscriber(self, name: str, subscriber: cdc.Subscriber) -> None:
         """Adopt an open subscriber, to be closed with the engine."""
@@ -152,7 +152,7 @@ async def _open_engine(
         except BaseException as error:
             await engine._close()  # noqa: ASYNC102 - raises no Cancelled
             if engine._failure is not None and engine._failure is not error:
-                if isinstance(error, trio.Cancelled):  # Which would swallow a note.
+                if without_cancellations(error) is None:  # A cancel scope would swallow a note.
                     raise engine._failure from None  # noqa: ASYNC104
                 error.add_note(f"Closing the engine failed too: {engine._failure.exceptions!r}")
             raise

@@ -1,21 +1,19 @@
-"""Vendors by name, and the functions that open their pools and subscribers."""
+"""Vendors by name. Each registers itself here when it is imported."""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Any
 
 from . import _options
 from ._errors import InvalidConfigError, VendorNotRegisteredError
 from ._misuse import Opening
 
 if TYPE_CHECKING:
-    from . import cdc, postgres
+    from . import cdc
     from ._interfaces import Pool
-    from .postgres._pool import PoolOptions
-    from .postgres._replication import SubscriberOptions
 
 Factory = Callable[..., AbstractAsyncContextManager[Any]]
 
@@ -42,7 +40,7 @@ def _register(kind: str, vendor: str, factory: Factory) -> None:
     _factories[kind][_options.text("vendor", vendor)] = factory
 
 
-def _open(kind: str, vendor: str, conninfo: str, options: dict[str, Any]) -> Opening[Any]:
+def open_by_vendor(kind: str, vendor: str, conninfo: str, options: dict[str, Any]) -> Opening[Any]:
     known = _factories[kind]
     if _options.text("vendor", vendor) == "postgres" and vendor not in known:
         importlib.import_module("gpool.postgres")
@@ -52,36 +50,3 @@ def _open(kind: str, vendor: str, conninfo: str, options: dict[str, Any]) -> Ope
             f"Known: {', '.join(sorted({'postgres', *known}))}"
         )
     return Opening(known[vendor](conninfo, **options), f"gpool.open_{kind}(...) as {kind}")
-
-
-@overload
-def open_pool(
-    conninfo: str = "", *, vendor: Literal["postgres"] = ..., **options: Unpack[PoolOptions]
-) -> AbstractAsyncContextManager[postgres.Pool, None]: ...
-@overload
-def open_pool(
-    conninfo: str = "", *, vendor: str, **options: object
-) -> AbstractAsyncContextManager[Pool, None]: ...
-def open_pool(conninfo: str = "", *, vendor: str = "postgres", **options: Any) -> Any:
-    """Open a connection pool, for the length of an `async with` block.
-
-    Options are checked here, before any I/O. Entering connects, unless `lazy=True`, and
-    raises the real cause if it cannot. Leaving closes the pool, also when cancelled.
-    """
-    return _open("pool", vendor, conninfo, options)
-
-
-@overload
-def open_subscriber(
-    conninfo: str = "", *, vendor: Literal["postgres"] = ..., **options: Unpack[SubscriberOptions]
-) -> AbstractAsyncContextManager[postgres.Subscriber, None]: ...
-@overload
-def open_subscriber(
-    conninfo: str = "", *, vendor: str, **options: object
-) -> AbstractAsyncContextManager[cdc.Subscriber, None]: ...
-def open_subscriber(conninfo: str = "", *, vendor: str = "postgres", **options: Any) -> Any:
-    """Open a subscriber to a database's changes, for the length of an `async with` block.
-
-    Options are checked here, before any I/O. Changes flow once `subscribe()` is entered.
-    """
-    return _open("subscriber", vendor, conninfo, options)
