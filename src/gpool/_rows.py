@@ -7,6 +7,8 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, ClassVar, SupportsIndex, get_origin
 
+from ._fields import match_columns
+
 RowMaker = Callable[[Sequence[Any]], Any]
 
 
@@ -88,15 +90,8 @@ def row_maker(into: Any, names: tuple[str, ...]) -> RowMaker:
 
 
 def _by_name(cls: type, names: tuple[str, ...]) -> RowMaker:
+    picks = match_columns(cls, names)
     parameters = inspect.signature(cls).parameters.values()
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    if missing := [n for n, p in named.items() if p.default is p.empty and n not in names]:
-        raise TypeError(
-            f"cannot build {cls.__name__}: no column for {', '.join(missing)} "
-            f"among {', '.join(names)}"
-        )
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    picks = {name: at for at, name in enumerate(names) if takes_any or name in named}
     leading = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][: len(picks)]
     if len(picks) > 1 and set(leading) == set(picks):  # Passing by position is twice as fast.
         pick = itemgetter(*(picks[name] for name in leading))
