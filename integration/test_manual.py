@@ -14,7 +14,6 @@ with a `users` table) and `pool`. They may `await` at the top level, and run in 
 import ast
 import doctest
 import inspect
-import io
 import itertools
 import re
 import subprocess
@@ -86,46 +85,45 @@ async def test_page(page, dsn, tmp_path, monkeypatch):
             if any(".subscribe(" in block for block, _ in blocks):
                 nursery.start_soon(change_users, own)
             for block, shown in blocks:
-                with redirect_stdout(io.StringIO()) as printed:
-                    await run_block(block, ROOT / page, vars(module), own)
-                if shown:
-                    check_output(shown, printed.getvalue())
+                await run_block(block, shown, ROOT / page, vars(module), own)
             nursery.cancel_scope.cancel()
 
 
-def check_output(shown, printed):
-    matches = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
-    assert matches, f"the page shows:\n{shown}\nbut its block printed:\n{printed[:2000]}"
+async def run_block(block, shown, path, namespace, own):
+    printed = Path("printed").absolute()
+
+    def has_printed_it():
+        return doctest.OutputChecker().check_output(shown, printed.read_text(), doctest.ELLIPSIS)
+
+    with printed.open("w", buffering=1) as file, redirect_stdout(file):
+        async with trio.open_nursery() as nursery:
+            if ".subscribe(" in block:
+                nursery.start_soon(cancel_once_streaming, own, has_printed_it, nursery.cancel_scope)
+            if "trio.run(" in block:
+                await run_program(block, file)
+            else:
+                code = compile(block, path, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+                if inspect.iscoroutine(pending := eval(code, namespace)):
+                    await pending
+            nursery.cancel_scope.cancel()
+    if shown:
+        assert has_printed_it(), f"the page shows:\n{shown}\nbut not:\n{printed.read_text()[:2000]}"
 
 
-async def run_block(block, path, namespace, own):
-    async with trio.open_nursery() as nursery:
-        if ".subscribe(" in block:
-            nursery.start_soon(cancel_once_streaming, own, nursery.cancel_scope)
-        if "trio.run(" in block:
-            await run_program(block)
-        else:
-            code = compile(block, path, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            if inspect.iscoroutine(pending := eval(code, namespace)):
-                await pending
-        nursery.cancel_scope.cancel()
-
-
-async def run_program(block):
+async def run_program(block, output):
     Path("program.py").write_text(block)
     command = [sys.executable, "-u", "-W", "error", "program.py"]
-    try:
-        with Path("printed").open("wb") as printed:
-            await trio.run_process(command, stdin=subprocess.DEVNULL, stdout=printed)
-    finally:
-        print(Path("printed").read_text(), end="")
+    await trio.run_process(command, stdin=subprocess.DEVNULL, stdout=output)
 
 
-async def cancel_once_streaming(own, scope):
+async def cancel_once_streaming(own, has_printed_it, scope):
     """The moment starts with the stream, so a slow machine cannot skip a block's set-up."""
     while not await own.fetchval(STREAMING):
         await trio.sleep(0.02)
     await trio.sleep(MOMENT)
+    with trio.move_on_after(10):
+        while not has_printed_it():
+            await trio.sleep(0.02)
     scope.cancel()
 
 
