@@ -26,7 +26,7 @@ lint: $(VENV)/.group-dev
 	$(BIN)/lint-imports
 
 checks: $(VENV)/.group-dev
-	$(WITH_SERVER) -m pytest -q -n 2 checks $(ARGS)
+	$(WITH_SERVER) -m pytest -q -n 2 integration/packaging $(ARGS)
 
 docs: $(VENV)/.group-docs
 	$(BIN)/mkdocs build --strict --quiet

@@ -43,8 +43,8 @@ def test_a_bad_option_is_named(options, message):
 def test_defaults_that_depend_on_other_options():
     assert 4 <= PostgresConfig("", {}).max_conns <= 20
     assert PostgresConfig("", {"min_conns": 30}).max_conns == 30
-    assert PostgresConfig("", {}).statement_cache_capacity == 64
-    assert PostgresConfig("", {"reset_query": "DISCARD ALL"}).statement_cache_capacity == 0
+    assert PostgresConfig("", {}).session.statement_cache_capacity == 64
+    assert PostgresConfig("", {"reset_query": "DISCARD ALL"}).session.statement_cache_capacity == 0
 
 
 URL = "postgresql://app:p%40ss@db:5433/shop?sslmode=require"
@@ -81,7 +81,7 @@ def test_a_connection_string_as_it_is_pasted(pasted):
         ("postgresql://app:hun ter2@db/shop", "percent-encode"),
         ("postgresql://app:hunter2@[::1/shop", "IPv6"),
         ("postgresql://app:hunter2", "port is not a number"),
-        ("postgresql://app:hunter2@db/shop?schema=public", "no parameter 'schema'; remove it"),
+        ("postgresql://app:hunter2@db/shop?schema=public", "no parameter 'schema'.*search_path"),
         ("postgresql://app:hunter2@db/shop?sslmod=require", "did you mean 'sslmode'"),
         ("mysql://app:hunter2@db/shop", "Write postgresql://"),
         ("mysql://app:hunter2@db/shop?a=b", "Write postgresql://"),

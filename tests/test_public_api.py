@@ -2,7 +2,7 @@
 
 Lines may be added there. Changing or removing one breaks somebody's program. To write the
 file anew, run `python -m tests.test_public_api`. Annotations print differently in each
-version of Python, so they are left to checks/test_typing.py.
+version of Python, so they are left to `make checks`.
 """
 
 import dataclasses

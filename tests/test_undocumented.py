@@ -4,8 +4,9 @@ import psycopg
 from psycopg import pq
 from psycopg.adapt import PyFormat, Transformer
 
-from gpool.postgres._pool import loading
-from gpool.postgres._sql.adapters import Converter, new_template
+from gpool.postgres._values import results
+from gpool.postgres._values.adapters import new_template
+from gpool.postgres._values.converter import Converter
 from gpool.postgres._wire import undocumented
 
 
@@ -25,7 +26,7 @@ def test_error_from_result_makes_an_exception():
 
 
 def test_every_stock_adapter_accepts_the_stand_in_connection():
-    context = Converter(unconnected(), new_template())
+    context = Converter(undocumented.adapter_connection(unconnected()), new_template())
     loaders = [
         context.transformer().get_loader(oid, format)
         for info in psycopg.adapters.types
@@ -37,4 +38,9 @@ def test_every_stock_adapter_accepts_the_stand_in_connection():
 
 
 def test_the_stock_loaders_still_have_the_names_that_allow_binary_results():
-    assert loading.suits_binary(new_template(), tuple(loading._SAME_IN_BINARY))
+    assert results.suits_binary(new_template(), tuple(results._SAME_IN_BINARY))
+    assert results.suits_binary(new_template(), tuple(results._ALSO_SAME), for_floats=True)
+
+
+def test_libpq_tells_the_size_of_a_result():
+    assert undocumented.memory_size(unconnected().make_empty_result(pq.ExecStatus.TUPLES_OK)) > 0

@@ -116,6 +116,7 @@ async def test_reset_query_clears_the_session_but_not_the_settings(dsn):
 
 
 @pytest.mark.parametrize("query", ["SELECT 1 / 0", "SELECT pg_sleep(600)", "BEGIN"])
+@pytest.mark.filterwarnings("ignore:the pool closed a connection because reset_query")
 async def test_a_failed_reset_destroys_the_connection(dsn, admin, query):
     async with gpool.open_pool(
         dsn, max_conns=1, reset_query=query, reset_query_timeout=0.1

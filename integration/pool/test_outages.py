@@ -5,9 +5,9 @@ from psycopg.conninfo import make_conninfo
 
 import gpool
 
-from ..support.servers import make_standby, run_sql
+from ..support.servers import run_sql
 from ..support.waiting import until
-from .helpers import at_rest, backends, sleeping, terminate_all
+from .helpers import at_rest, backends, cancel_once, sleeping, terminate_all
 
 
 async def test_backends_terminated_while_idle_cost_no_error(dsn, admin):
@@ -82,6 +82,7 @@ async def test_when_the_server_refuses_more_connections_those_at_hand_serve(new_
     assert stats.connect_errors > 0
 
 
+@pytest.mark.filterwarnings("ignore:the pool closed a connection")
 async def test_a_silent_link_in_a_statement_holds_up_nobody(proxy):
     async with gpool.open_pool(proxy.dsn, max_conns=2, cleanup_timeout=2) as pool:
         proxy.freeze()
@@ -119,18 +120,19 @@ async def test_the_maintainer_replaces_silent_connections_unasked(proxy):
 async def test_a_cancel_that_cannot_be_delivered_costs_the_connection(proxy, admin):
     async with gpool.open_pool(proxy.dsn, max_conns=1) as pool:
         proxy.refuse = True
-        with trio.move_on_after(0.05):
-            await pool.execute("SELECT pg_sleep(600)")
-        await until(lambda: pool.statistics().unhealthy_connections == 1)
+        with pytest.warns(RuntimeWarning, match="cannot cancel"):
+            await cancel_once(lambda: sleeping(admin), pool.execute, "SELECT pg_sleep(600)")
+            await until(lambda: pool.statistics().unhealthy_connections == 1)
         proxy.refuse = False
         assert await pool.fetchval("SELECT 1") == 1
+        assert not sleeping(admin)  # The request was sent again, and its place was kept till then.
 
 
 @pytest.mark.parametrize("old_primary", ["gone", "read-only"])
-async def test_writes_resume_on_a_promoted_standby(new_server, old_primary):
+async def test_writes_resume_on_a_promoted_standby(new_server, new_standby, old_primary):
     primary = new_server()
     run_sql(primary.conninfo, "CREATE TABLE t (n int)")
-    standby = make_standby(new_server(), primary)
+    standby = new_standby(primary)
     hosts = {"host": "127.0.0.1,127.0.0.1", "port": f"{primary._port},{standby._port}"}
     write = "INSERT INTO t VALUES (1) RETURNING inet_server_port()"
 
@@ -146,7 +148,7 @@ async def test_writes_resume_on_a_promoted_standby(new_server, old_primary):
         assert await pool.fetchval(write) == primary._port
         assert (await at_rest(pool)).evicted_connections == 0
 
-        run_sql(standby.conninfo, "SELECT pg_promote()")
+        standby.promote()
         if old_primary == "gone":
             primary.stop("immediate")
         else:

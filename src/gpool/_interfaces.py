@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload, runtime_checkable
+from typing import Any, Protocol, TypeVar, overload, runtime_checkable
 
 from ._batch import Batch
 from ._notification import Notification
 from ._rows import Result, Row
-
-if TYPE_CHECKING:
-    from typing import TypeAlias
-
-    from psycopg.sql import Composable
-
-    Query: TypeAlias = str | Composable
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

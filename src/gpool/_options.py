@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import trio
+
 from ._errors import InvalidConfigError
 
 
@@ -55,6 +57,7 @@ def hook(name: str, value: object) -> Callable[..., Any] | None:
     if not callable(value):
         raise InvalidConfigError(f"{name} must be an async function, not {type(value).__name__}")
 
+    @trio.lowlevel.disable_ki_protection  # The hook is the user's code, and may block.
     async def call(argument: object) -> None:
         pending = value(argument)
         if not hasattr(pending, "__await__"):

@@ -1,4 +1,4 @@
-"""A driver with no database, for the vendor-neutral pool."""
+"""A server with no database, for the vendor-neutral pool."""
 
 import itertools
 from contextlib import asynccontextmanager
@@ -8,17 +8,55 @@ import trio
 
 import gpool
 from gpool._pooling.config import Config
-from gpool._pooling.core import open_core
+from gpool._pooling.lender import open_lender
 
 
 @dataclass(eq=False)
 class Conn:
-    id: int
+    driver: "FakeDriver"
+    backend_pid: int
     dead: bool = False
     silent: bool = False
     dirty: bool = False
     closed: bool = False
+    worn_out: bool = False
     pings: int = 0
+
+    @property
+    def lost(self):
+        return self.dead or self.closed
+
+    def is_alive(self):
+        return not self.dead
+
+    def is_clean(self):
+        return not self.dirty and not self.closed
+
+    async def recover(self):
+        await trio.sleep(float("inf") if self.silent else self.driver.latency)
+        if self.lost:
+            raise OSError("dead")
+
+    async def clean(self):
+        await self.recover()
+        self.dirty = False
+
+    async def reset(self):
+        await trio.lowlevel.checkpoint()
+
+    async def ping(self):
+        self.pings += 1
+        await self.recover()
+
+    def hang_up(self):
+        self.closed = True
+
+    async def aclose(self):
+        await self.recover()
+
+    def close(self):
+        self.closed = True
+        self.driver.open.discard(self)
 
 
 class FakeDriver:
@@ -30,10 +68,9 @@ class FakeDriver:
         self.attempts = []
         self.open = set()
         self.connecting = 0
-        self.on_connect = lambda: None
         self._ids = itertools.count(1)
 
-    async def connect(self):
+    async def connect(self, instruments):
         self.attempts.append(trio.current_time())
         self.connecting += 1
         try:
@@ -42,7 +79,7 @@ class FakeDriver:
             self.connecting -= 1
         if self.error:
             raise self.error
-        self.open.add(conn := Conn(next(self._ids)))
+        self.open.add(conn := Conn(self, next(self._ids)))
         return conn
 
     def go_down(self):
@@ -50,46 +87,13 @@ class FakeDriver:
         for conn in self.open:
             conn.dead = True
 
-    def backend_pid(self, conn):
-        return conn.id
-
-    def is_alive(self, conn):
-        return not conn.dead
-
-    def is_clean(self, conn):
-        return not conn.dirty and not conn.closed
-
-    async def recover(self, conn):
-        await trio.sleep(float("inf") if conn.silent else self.latency)
-        if conn.dead or conn.closed:
-            raise OSError("dead")
-
-    async def clean(self, conn):
-        await self.recover(conn)
-        conn.dirty = False
-
-    async def reset(self, conn):
-        await trio.lowlevel.checkpoint()
-
-    async def ping(self, conn):
-        conn.pings += 1
-        await self.recover(conn)
-
-    async def aclose(self, conn):
-        if not conn.closed:
-            await self.recover(conn)
-
-    def close(self, conn):
-        conn.closed = True
-        self.open.discard(conn)
-
 
 @asynccontextmanager
 async def fake_pool(**options):
     driver = FakeDriver()
-    async with open_core(driver, Config(options)) as core:
-        yield core, driver
+    async with open_lender(driver.connect, Config(options)) as lender:
+        yield lender, driver
 
 
-async def borrow(core):
-    return core.take() or await core.wait()
+async def borrow(lender):
+    return lender.take() or await lender.wait()

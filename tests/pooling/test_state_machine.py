@@ -6,6 +6,7 @@ Hypothesis draws the transitions as a list, because they must all run inside one
 
 from dataclasses import dataclass, field
 
+import pytest
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,15 +36,15 @@ TRANSITIONS = st.one_of(
 class Caller:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     orders: trio.MemorySendChannel = None
-    slots: list = field(default_factory=list)
+    held: list = field(default_factory=list)
 
 
 class Machine(trio.abc.Instrument):
-    def __init__(self, core, driver, nursery):
-        self.core, self.driver, self.nursery = core, driver, nursery
+    def __init__(self, lender, driver, nursery):
+        self.lender, self.driver, self.nursery = lender, driver, nursery
         self.callers, self.queue, self.violations = [], [], []
         self.served = self.cancelled = 0
-        self.allowed = core.config.max_conns
+        self.allowed = lender.config.max_conns
 
     def acquire(self):
         self.callers.append(caller := Caller())
@@ -58,7 +59,7 @@ class Machine(trio.abc.Instrument):
         self.order(pick, how)
 
     def order(self, pick, order):
-        if holders := [caller for caller in self.callers if caller.slots]:
+        if holders := [caller for caller in self.callers if caller.held]:
             holders[pick % len(holders)].orders.send_nowait(order)
 
     def cancel(self, pick):
@@ -66,17 +67,17 @@ class Machine(trio.abc.Instrument):
             self.callers[pick % len(self.callers)].scope.cancel()
 
     def harm(self, pick, how):
-        if conns := sorted(self.driver.open, key=lambda conn: conn.id):
+        if conns := sorted(self.driver.open, key=lambda conn: conn.backend_pid):
             setattr(conns[pick % len(conns)], how, True)
 
     def connects(self, error):
         self.driver.error = error and error("refused")
 
     def resize(self, most, least):
-        self.core.resize(most, min(least, most))
+        self.lender.resize(most, min(least, most))
 
     def evict(self):
-        self.core.stock.evict()
+        self.lender.connections.evict()
 
     async def run_caller(self, caller, orders):
         with caller.scope:
@@ -85,23 +86,23 @@ class Machine(trio.abc.Instrument):
                     if order == "nest":
                         await self.borrow(caller)
                     else:
-                        self.give_back(caller.slots.pop(), order)
-                    if not caller.slots:
+                        self.give_back(caller.held.pop(), order)
+                    if not caller.held:
                         break
             finally:
                 self.callers.remove(caller)
-                while caller.slots:
-                    self.give_back(caller.slots.pop(), "clean")
+                while caller.held:
+                    self.give_back(caller.held.pop(), "clean")
 
     async def borrow(self, caller):
-        core, entry = self.core, (trio.lowlevel.current_task(), bool(caller.slots))
+        lender, entry = self.lender, (trio.lowlevel.current_task(), bool(caller.held))
         try:
-            if slot := core.take():
+            if pooled := lender.take():
                 assert not self.waiting(), "jumped the queue"
-                assert not slot.conn.dead and trio.current_time() < slot.expires_at
+                assert not pooled.conn.dead and trio.current_time() < pooled.expires_at
             else:
                 self.queue.append(entry)
-                slot = await core.wait()
+                pooled = await lender.wait()
         except trio.Cancelled:
             self.cancelled += 1
             raise
@@ -109,25 +110,25 @@ class Machine(trio.abc.Instrument):
             return
         finally:
             self.queue = [other for other in self.queue if other is not entry]
-        assert not slot.conn.dirty and not slot.conn.closed
-        assert not any(slot in other.slots for other in self.callers), "lent twice"
-        caller.slots.append(slot)
+        assert not pooled.conn.dirty and not pooled.conn.closed
+        assert not any(pooled in other.held for other in self.callers), "lent twice"
+        caller.held.append(pooled)
         self.served += 1
 
-    def give_back(self, slot, how):
+    def give_back(self, pooled, how):
         if how == "discard":
-            return self.core.revoke(slot, "evicted")
-        slot.conn.dirty = how != "clean"
-        if how == "abandoned" and slot.fate is None:
-            self.core.stock.recover(slot)
-        self.core.release(slot)
+            return self.lender.revoke(pooled, "evicted")
+        pooled.conn.dirty = how != "clean"
+        if how == "abandoned" and pooled.close_reason is None:
+            self.lender.connections.recover(pooled)
+        self.lender.release(pooled)
 
     def waiting(self):
-        waiters = self.core.stock.waiters
+        waiters = self.lender.connections.waiters
         return [entry for entry in self.queue if entry[0] in waiters.holders | waiters.others]
 
     def watch_hand_overs(self):
-        waiters = self.core.stock.waiters
+        waiters = self.lender.connections.waiters
         wake_first = waiters.wake_first
 
         def checked(value):
@@ -146,33 +147,33 @@ class Machine(trio.abc.Instrument):
             self.violations.append(error)
 
     def check(self):
-        stats, on_server = self.core.statistics(), len(self.driver.open) + self.driver.connecting
+        stats, on_server = self.lender.statistics(), len(self.driver.open) + self.driver.connecting
         # After a resize downwards the surplus may only shrink.
         assert on_server <= max(self.allowed, stats.max_connections)
-        self.allowed = max(stats.max_connections, min(self.allowed, self.core.stock.size))
+        self.allowed = max(stats.max_connections, min(self.allowed, self.lender.connections.size))
         assert stats.idle_connections + stats.active_connections <= stats.total_connections
         assert stats.waiting_acquires == len(self.waiting())
-        if not self.core.stock.closed:
+        if not self.lender.connections.closed:
             gone = (
                 stats.expired_connections + stats.unhealthy_connections + stats.evicted_connections
             )
             assert stats.opened_connections - gone == stats.total_connections
 
     def check_settled(self):
-        stats = self.core.statistics()
-        assert stats.active_connections == sum(len(caller.slots) for caller in self.callers)
+        stats = self.lender.statistics()
+        assert stats.active_connections == sum(len(caller.held) for caller in self.callers)
         assert (stats.acquire_count, stats.canceled_acquire_count) == (self.served, self.cancelled)
         if stats.waiting_acquires:
             assert stats.active_connections >= stats.max_connections, "a waiter is stranded"
             stuck = {task for task, _ in self.waiting()}
-            assert not set(self.core.leases.held_by) <= stuck, "a deadlock went unnoticed"
-        assert len(self.driver.open) >= self.core.config.min_conns
+            assert not set(self.lender.leases.held_by) <= stuck, "a deadlock went unnoticed"
+        assert len(self.driver.open) >= self.lender.config.min_conns
 
 
 async def run(transitions, options, ending):
     async with trio.open_nursery() as nursery:
-        async with fake_pool(**options) as (core, driver):
-            trio.lowlevel.add_instrument(machine := Machine(core, driver, nursery))
+        async with fake_pool(**options) as (lender, driver):
+            trio.lowlevel.add_instrument(machine := Machine(lender, driver, nursery))
             machine.watch_hand_overs()
             for name, *args in transitions:
                 if name == "wait":
@@ -184,23 +185,26 @@ async def run(transitions, options, ending):
                 driver.error = None
                 for _ in range(100):  # Until a moment when no timer has work under way.
                     await trio.sleep(30)
-                    if core.stock.size == len(core.stock.idle) + len(core.leases.slots):
+                    if lender.connections.size == len(lender.connections.idle) + len(
+                        lender.leases.lent
+                    ):
                         break
                 machine.check_settled()
             elif ending == "cancelled close":
                 with trio.move_on_after(0):
-                    await core.shut_down()
-        stats = core.statistics()
+                    await lender.shut_down()
+        stats = lender.statistics()
         assert (stats.total_connections, stats.active_connections, stats.waiting_acquires) == (
             0,
             0,
             0,
         )
-        assert not driver.open and not driver.connecting and not core.leases.held_by
+        assert not driver.open and not driver.connecting and not lender.leases.held_by
         assert not machine.violations
         nursery.cancel_scope.cancel()
 
 
+@pytest.mark.filterwarnings("ignore:the pool closed a connection because")
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(
     transitions=st.lists(TRANSITIONS, min_size=10, max_size=70),

@@ -1,24 +1,24 @@
-"""A pool's instruments, whose records all carry its name."""
+"""A pool's instruments, whose records all carry the pool's name."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 from .._nursery import Background
 from .._observers import Observers
 from .config import Config
-from .slot import Slot
 
 
-class Instruments:
+class Instruments(Observers):
     def __init__(self, config: Config, background: Background) -> None:
-        self._observers = Observers(config.instruments, background)
+        super().__init__(config.instruments, background)
         self._pool_name = config.name
-        self.installed = self._observers.installed
-        self.warn = self._observers.warn
+        self._warned_of: set[Hashable] = set()
 
-    def tell(
-        self, method: str, kind: Callable[..., object], slot: Slot[Any] | None, **fields: object
-    ) -> None:
-        if slot is not None:
-            fields["backend_pid"] = slot.backend_pid
-        self._observers.tell(method, kind(pool_name=self._pool_name, **fields))
+    def report(self, method: str, record: Callable[..., object], **fields: object) -> None:
+        """Build a record from `fields`, and pass it to `method` of each instrument."""
+        if self.installed:
+            self.tell(method, record(pool_name=self._pool_name, **fields))
+
+    def warn_once(self, cause: Hashable, message: str) -> None:
+        if cause not in self._warned_of:
+            self._warned_of.add(cause)
+            self.warn(RuntimeWarning(message))

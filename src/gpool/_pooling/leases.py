@@ -1,4 +1,4 @@
-"""The ledger of lent connections."""
+"""Which task holds which connection, and since when."""
 
 from collections.abc import Iterable
 from math import inf
@@ -7,14 +7,13 @@ from typing import Generic
 from trio.lowlevel import Task
 
 from .._statistics import LeaseInfo
-from .driver import C
-from .slot import Slot
+from .connection import C, PooledConnection
 from .timing import Alarm
 
 
 class Leases(Generic[C]):
     def __init__(self, leak_threshold: float, alarm: Alarm) -> None:
-        self.slots: dict[Slot[C], None] = {}  # Oldest first.
+        self.lent: dict[PooledConnection[C], None] = {}  # Oldest first.
         self.held_by: dict[Task, int] = {}
         self.count = 0
         self._leak_threshold = leak_threshold
@@ -22,41 +21,53 @@ class Leases(Generic[C]):
         self._time_held = 0.0
         self._sum_of_starts = 0.0  # Gives the present leases' total age in O(1).
 
-    def add(self, slot: Slot[C], task: Task, now: float) -> None:
-        self.slots[slot] = None
+    def add(self, pooled: PooledConnection[C], task: Task, now: float) -> None:
+        self.lent[pooled] = None
         self.held_by[task] = self.held_by.get(task, 0) + 1
         self.count += 1
         self._sum_of_starts += now
-        slot.task = task
-        slot.since = now
-        slot.last_statement = None
-        slot.leak_at = leak_at = now + self._leak_threshold
+        pooled.task = task
+        pooled.since = now
+        pooled.last_statement = None
+        pooled.leak_at = leak_at = now + self._leak_threshold
         if leak_at != inf:
             self._alarm.set(leak_at)
 
-    def remove(self, slot: Slot[C], now: float) -> None:
-        del self.slots[slot]
-        if (held := self.held_by.pop(slot.task)) > 1:
-            self.held_by[slot.task] = held - 1
-        self._time_held += now - slot.since
-        self._sum_of_starts = self._sum_of_starts - slot.since if self.slots else 0.0
+    def remove(self, pooled: PooledConnection[C], now: float) -> None:
+        del self.lent[pooled]
+        if (held := self.held_by.pop(pooled.task)) > 1:
+            self.held_by[pooled.task] = held - 1
+        self._time_held += now - pooled.since
+        self._sum_of_starts = self._sum_of_starts - pooled.since if self.lent else 0.0
 
-    def assign(self, slot: Slot[C], task: Task) -> None:
+    def assign(self, pooled: PooledConnection[C], task: Task) -> None:
         """A lease belongs to the task that last used it."""
-        if slot in self.slots and slot.task is not task:
-            if (held := self.held_by.pop(slot.task)) > 1:
-                self.held_by[slot.task] = held - 1
+        if pooled in self.lent and pooled.task is not task:
+            if (held := self.held_by.pop(pooled.task)) > 1:
+                self.held_by[pooled.task] = held - 1
             self.held_by[task] = self.held_by.get(task, 0) + 1
-            slot.task = task
+            pooled.task = task
+
+    def exempt(self, pooled: PooledConnection[C]) -> None:
+        """Give no leak warning for this lease, which is meant to be long."""
+        pooled.leak_at = inf
+
+    def newly_overdue(self, now: float) -> list[LeaseInfo]:
+        """Return the leases that have passed `leak_threshold` since the last call."""
+        overdue = [pooled for pooled in self.lent if now >= pooled.leak_at]
+        for pooled in overdue:
+            self.exempt(pooled)
+        self._alarm.set(min((pooled.leak_at for pooled in self.lent), default=inf))
+        return [pooled.lease_info(now) for pooled in overdue]
 
     def all_held_by(self, tasks: Iterable[Task]) -> bool:
-        return sum(self.held_by.get(task, 0) for task in tasks) == len(self.slots)
+        return sum(self.held_by.get(task, 0) for task in tasks) == len(self.lent)
 
     def time_held(self, now: float) -> float:
-        return self._time_held + max(0.0, len(self.slots) * now - self._sum_of_starts)
+        return self._time_held + max(0.0, len(self.lent) * now - self._sum_of_starts)
 
     def report(self, now: float) -> list[LeaseInfo]:
-        return [slot.lease_info(now) for slot in self.slots]
+        return [pooled.lease_info(now) for pooled in self.lent]
 
     def describe(self, now: float) -> str:
         lines = [f"\n- {lease}" for lease in self.report(now)]

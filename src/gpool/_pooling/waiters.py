@@ -14,7 +14,7 @@ import trio
 from trio.lowlevel import Task
 
 from .._errors import Error
-from .slot import Slot
+from .connection import PooledConnection
 
 # Called with the connection as it is handed over, a tick before its waiter runs. Must not raise.
 HeadStart = Callable[[Any], None] | None
@@ -36,7 +36,8 @@ class Failure:
 class Waiters:
     def __init__(self) -> None:
         # Not plain dicts, whose first key gets slow to find after many deletions.
-        self.holders: OrderedDict[Task, HeadStart] = OrderedDict()  # These go first.
+        # Tasks that already hold a connection go first, since others may be waiting for theirs.
+        self.holders: OrderedDict[Task, HeadStart] = OrderedDict()
         self.others: OrderedDict[Task, HeadStart] = OrderedDict()
 
     def __len__(self) -> int:
@@ -55,7 +56,7 @@ class Waiters:
 
         return abort
 
-    def wake_first(self, value: Slot[Any] | Failure) -> Task | None:
+    def wake_first(self, value: PooledConnection[Any] | Failure) -> Task | None:
         queue = self.holders or self.others
         if not queue:
             return None

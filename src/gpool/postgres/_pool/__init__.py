@@ -1,8 +1,16 @@
-"""The PostgreSQL pool: its driver, statements, transactions, COPY, batches and LISTEN."""
+"""PostgreSQL's public pool classes, and their options."""
 
 from .connection import Connection
+from .executor import Executor, Transaction
 from .options import PoolOptions, UnnamedPoolOptions
 from .pool import Pool, open_pool
-from .transaction import Transaction
 
-__all__ = ["Connection", "Pool", "PoolOptions", "Transaction", "UnnamedPoolOptions", "open_pool"]
+__all__ = [
+    "Connection",
+    "Executor",
+    "Pool",
+    "PoolOptions",
+    "Transaction",
+    "UnnamedPoolOptions",
+    "open_pool",
+]

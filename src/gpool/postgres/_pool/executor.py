@@ -1,33 +1,32 @@
-"""The calls that a pool, a connection and a transaction have in common."""
+"""The calls that a pool, a connection and a transaction have in common.
+
+These classes only read their arguments. The runner finds a session, and `_session` does the work.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
+from ... import _client
 from ..._batch import Batch
+from ..._client import RowStream, Runner, TransactionBlock
 from ..._interfaces import Rows
 from ..._rows import Result, Row, check_into
+from .._session import copy_in, pipeline
+from .._session.begin import Isolation, Settings, read_begin_options
+from .._session.session import PostgresSession
+from .._session.sources import CopyOutSource, QuerySource
 from .._sql.names import Table, TableName
-from . import copy_in, pipeline
-from .begin import Begin, Isolation
-from .copy_out import CopyOut
-from .loading import Load, all_rows, first_row, first_value, summary
-from .options import Settings
-from .query import QueryRows
-from .sqltext import Query
-from .statements import run, run_script
-
-if TYPE_CHECKING:
-    from .connection import Connection
-    from .transaction import Transaction
+from .._values.placeholders import Params, Query, Template, combine
+from .._values.results import summary
+from .fetching import Fetching
 
 T = TypeVar("T")
 
 
-class Executor(ABC):
+class Executor(Fetching):
     """A cancelled call returns at once and is cancelled on the server, unless it says otherwise.
 
     In a transaction that always fails the innermost transaction or savepoint. Outside
@@ -35,81 +34,57 @@ class Executor(ABC):
     """
 
     __slots__ = ()
+    _runner: Runner[PostgresSession]
 
-    @abstractmethod
-    async def _call(self, operation: Callable[..., Awaitable[T]], sql: Query, *args: Any) -> T:
-        """Return `operation(session, sql_text, *args)`, with the session to itself."""
+    def __init__(self, runner: Runner[PostgresSession]) -> None:
+        self._runner = runner
 
-    def _run(
-        self, sql: Query, args: Sequence[object], prepare: bool, load: Load, into: Any
-    ) -> Awaitable[Any]:
-        return self._call(run, sql, args, prepare, load, into)
-
-    @abstractmethod
-    async def _borrow(self) -> tuple[Connection, bool]:
-        """Return the connection for a block, and whether the block must release it."""
-
-    @abstractmethod
-    def _transaction(self, begin: Begin) -> AbstractAsyncContextManager[Transaction, None]: ...
-
-    async def execute(self, sql: Query, /, *args: object, prepare: bool = True) -> Result:
+    async def execute(
+        self, sql: Query, /, *args: object, params: Params | None = None, prepare: bool = True
+    ) -> Result:
         """Run a statement. Without arguments `sql` may be a script; its last result is returned."""
-        if not args:
-            return await self._call(run_script, sql)
-        result: Result = await self._run(sql, args, prepare, summary, Row)
+        given: Any = args
+        if params is not None or type(sql) is not str:
+            sql, given = combine(sql, args, params)
+        if given == ():
+            return await self._runner.call(PostgresSession.run_script, sql)
+        result: Result = await self._runner.run(sql, given, prepare, summary, Row)
         return result
 
     async def executemany(
-        self, sql: Query, rows: Iterable[Sequence[object]], /, *, prepare: bool = True
+        self, sql: Query, rows: Iterable[Sequence[object] | Params], /, *, prepare: bool = True
     ) -> Result:
         """Run a statement for each row of arguments, pipelined: for all of them, or for none.
 
-        Once all are sent, a cancellation waits for the outcome, as in `Transaction.commit`.
-        It leaves no prepared statement behind, whatever `prepare` says.
+        A row is a sequence for `$1`, or a mapping for `$name`. Once all are sent, a cancellation
+        waits for the outcome, as in `Transaction.commit`. It leaves no prepared statement
+        behind, whatever `prepare` says.
         """
-        return await self._call(pipeline.executemany, sql, rows)
-
-    @overload
-    async def fetch(self, sql: Query, /, *args: object, prepare: bool = True) -> list[Row]: ...
-    @overload
-    async def fetch(
-        self, sql: Query, /, *args: object, into: type[T], prepare: bool = True
-    ) -> list[T]: ...
-    async def fetch(
-        self, sql: Query, /, *args: object, into: Any = Row, prepare: bool = True
-    ) -> Any:
-        """Return all rows, as `Row`s or as `into`: `tuple`, `dict`, or a class built by name."""
-        if into is not Row:
-            check_into(into)
-        return await self._run(sql, args, prepare, all_rows, into)
-
-    @overload
-    async def fetchrow(self, sql: Query, /, *args: object, prepare: bool = True) -> Row | None: ...
-    @overload
-    async def fetchrow(
-        self, sql: Query, /, *args: object, into: type[T], prepare: bool = True
-    ) -> T | None: ...
-    async def fetchrow(
-        self, sql: Query, /, *args: object, into: Any = Row, prepare: bool = True
-    ) -> Any:
-        """Return the first row, or `None`."""
-        if into is not Row:
-            check_into(into)
-        return await self._run(sql, args, prepare, first_row, into)
-
-    async def fetchval(self, sql: Query, /, *args: object, prepare: bool = True) -> Any:
-        """Return the first value of the first row, or `None`."""
-        return await self._run(sql, args, prepare, first_value, None)
+        return await self._runner.call(pipeline.executemany, _without_values(sql), rows)
 
     @overload
     def query(
-        self, sql: Query, /, *args: object, prepare: bool = True
+        self, sql: Query, /, *args: object, params: Params | None = None, prepare: bool = True
     ) -> AbstractAsyncContextManager[Rows[Row], None]: ...
     @overload
     def query(
-        self, sql: Query, /, *args: object, into: type[T], prepare: bool = True
+        self,
+        sql: Query,
+        /,
+        *args: object,
+        params: Params | None = None,
+        into: type[T],
+        prepare: bool = True,
     ) -> AbstractAsyncContextManager[Rows[T], None]: ...
-    def query(self, sql: Query, /, *args: object, into: Any = Row, prepare: bool = True) -> Any:
+    def query(
+        self,
+        sql: Query,
+        /,
+        *args: object,
+        params: Params | None = None,
+        into: Any = Row,
+        prepare: bool = True,
+    ) -> Any:
         """Stream rows in constant memory: `async with x.query(...) as rows`, then `async for`.
 
         In a transaction it is a cursor: SELECT or VALUES only, and other statements may run
@@ -117,7 +92,8 @@ class Executor(ABC):
         leaves no prepared statement behind, whatever `prepare` says.
         """
         check_into(into)
-        return QueryRows(self, sql, args, into)
+        sql, given = combine(sql, args, params)
+        return RowStream(self._runner, sql, QuerySource(given, into), "x.query(...) as rows")
 
     def transaction(
         self,
@@ -131,10 +107,11 @@ class Executor(ABC):
 
         The block commits if it ends normally, and rolls back on an error or a cancellation.
         """
-        return self._transaction(Begin.of(isolation, read_only, deferrable, settings))
+        options = read_begin_options(isolation, read_only, deferrable, settings)
+        return TransactionBlock(self._runner, options, Transaction)
 
     async def copy_from(
-        self, table: Table, columns: Sequence[str], rows: copy_in.Source[Sequence[object]]
+        self, table: Table, columns: Sequence[str], rows: copy_in.Items[Sequence[object]]
     ) -> int:
         """Load rows from a sync or async iterable with COPY, all or none, and return how many.
 
@@ -142,15 +119,21 @@ class Executor(ABC):
         """
         name = TableName.parse(table)
         sql = copy_in.copy_statement(name, columns)
-        return await self._call(copy_in.copy_from, sql, name, columns, rows)
+        return await self._runner.call(copy_in.copy_from, sql, name, columns, rows)
 
-    async def copy_in(self, sql: Query, chunks: copy_in.Source[bytes]) -> int:
+    async def copy_in(self, sql: Query, chunks: copy_in.Items[bytes]) -> int:
         """Feed bytes, untouched, to a `COPY ... FROM STDIN`. Otherwise like `copy_from`."""
-        return await self._call(copy_in.copy_in, sql, chunks)
+        return await self._runner.call(copy_in.copy_in, _without_values(sql), chunks)
 
-    def copy_out(self, sql: Query) -> AbstractAsyncContextManager[AsyncIterator[bytes], None]:
-        """Stream the bytes of a `COPY ... TO STDOUT`. Leaving early cancels the statement."""
-        return CopyOut(self, sql)
+    def copy_out(
+        self, sql: Query, *args: object, params: Params | None = None
+    ) -> AbstractAsyncContextManager[AsyncIterator[bytes], None]:
+        """Stream the bytes of a `COPY ... TO STDOUT`. Leaving early cancels the statement.
+
+        COPY cannot bind arguments, so libpq quotes them and they go into the text.
+        """
+        sql, given = combine(sql, args, params)
+        return RowStream(self._runner, sql, CopyOutSource(given), "x.copy_out(...) as chunks")
 
     async def send_batch(self, batch: Batch) -> list[Result]:
         """Run a batch in one round trip, all or none, and return a result for each statement.
@@ -159,4 +142,32 @@ class Executor(ABC):
         """
         if not isinstance(batch, Batch):
             raise TypeError(f"send_batch takes a gpool.Batch, not {type(batch).__name__}")
-        return await self._call(pipeline.send_batch, f"-- batch of {len(batch)}", batch)
+        return await self._runner.call(pipeline.send_batch, f"-- batch of {len(batch)}", batch)
+
+
+class Transaction(Executor):
+    """A transaction or a savepoint, from `async with x.transaction() as tx`."""
+
+    __slots__ = ()
+    _runner: _client.Transaction[PostgresSession]
+
+    async def commit(self) -> None:
+        """Commit now, instead of at the end of the block.
+
+        If cancelled before COMMIT is sent, this rolls back. After that it waits for the answer,
+        and returns normally on success. `CommitUnknownError` means that none came within
+        `cleanup_timeout` of the cancellation, or that the connection was lost.
+        """
+        await self._runner.commit()
+
+    async def rollback(self) -> None:
+        """Roll back now. If cancelled, this returns at once and the pool finishes the job."""
+        await self._runner.rollback()
+
+
+def _without_values(sql: Query) -> object:
+    if isinstance(sql, Template):
+        sql, values = combine(sql, (), None)
+        if values:
+            raise TypeError("this call's values come from its rows, not from a template string")
+    return sql

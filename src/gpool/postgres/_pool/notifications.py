@@ -12,14 +12,20 @@ import trio
 from trio.lowlevel import current_task, enable_ki_protection
 
 from ..._errors import InvalidConfigError, PoolClosedError, RowsClosedError
-from ..._misuse import AsyncWithOnly
+from ..._misuse import AsyncWithOnly, already_entered
 from ..._notification import Notification, NotificationGap
-from ..._pooling.core import Core
-from ..._pooling.slot import Slot
+from ..._pooling.connection import PooledConnection
+from ..._pooling.lender import Lender
+from .._session.session import PostgresSession
 from .._sql.names import quote
-from .session import Session
+
+_Pooled = PooledConnection[PostgresSession]
 
 _BACKLOG = 10_000  # A payload is under 8 kB.
+# Once the backlog is full, reading pauses for a consumer that takes this many within about a
+# tenth of a second. The server queues what we do not read, so there is a limit to that.
+_ROOM = 100
+_LONGEST_BURST = 60.0
 
 
 class Notifications(AsyncWithOnly):
@@ -27,33 +33,46 @@ class Notifications(AsyncWithOnly):
 
     _usage = "pool.notifications(...) as notifications"
 
-    def __init__(self, core: Core[Session], channels: Sequence[str]) -> None:
+    def __init__(self, lender: Lender[PostgresSession], channels: Sequence[str]) -> None:
         if not channels:
             raise InvalidConfigError("notifications() needs at least one channel")
         self._sql = "; ".join(f"LISTEN {quote(name, 'channel name')}" for name in channels)
-        self._core = core
+        self._lender = lender
         self._backlog: deque[Notification | NotificationGap] = deque()
         self._overflowed = False
+        self._room = trio.Event()
+        self._burst_began = math.inf
+        self._entered = False
         self._arrived = trio.lowlevel.ParkingLot()
-        self._slot: Slot[Session] | None = None
+        self._pooled: _Pooled | None = None
         self._scope: trio.CancelScope | None = None
         self._stopped = trio.Event()
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
-        self._consumer = current_task()
-        slot = await self._listen()
-        self._scope = self._core.background.start_soon(self._run, slot, name="gpool notifications")
+        if self._entered:
+            raise already_entered(self._usage)
+        self._entered, self._consumer = True, current_task()
+        try:
+            pooled = await self._listen()
+        except BaseException:
+            self._entered = False
+            raise
+        self._stopped, self._overflowed = trio.Event(), False
+        self._scope = self._lender.background.start_soon(
+            self._run, pooled, name="gpool notifications"
+        )
         return self
 
     @enable_ki_protection
     async def __aexit__(self, *_: object) -> None:
-        self._core.check_process()
+        self._lender.process.check()
         if self._scope is not None:
             self._scope.cancel()
             with trio.CancelScope(shield=True):  # It stops at its next step, without I/O.
                 await self._stopped.wait()
         self._backlog.clear()
+        self._entered = False
 
     def __aiter__(self) -> Self:
         if self._scope is None:
@@ -62,69 +81,84 @@ class Notifications(AsyncWithOnly):
 
     async def __anext__(self) -> Notification | NotificationGap:
         self._consumer = current_task()
-        if self._slot is not None:
-            self._core.leases.assign(self._slot, self._consumer)
+        if self._pooled is not None:
+            self._lender.leases.assign(self._pooled, self._consumer)
         await trio.lowlevel.checkpoint()
         while not self._backlog:
             if self._stopped.is_set():
-                self._core.check_open()
+                self._lender.check_open()
                 raise RowsClosedError("these notifications are closed: their block has ended")
             await self._arrived.park()
         if len(self._backlog) == 1:
-            self._overflowed = False
+            self._overflowed, self._burst_began = False, math.inf
+        if len(self._backlog) <= _BACKLOG - _ROOM:
+            self._room.set()
         return self._backlog.popleft()
 
-    async def _listen(self) -> Slot[Session]:
-        core = self._core
-        slot = core.take() or await core.wait()
+    async def _listen(self) -> _Pooled:
+        lender = self._lender
+        pooled = lender.take() or await lender.wait()
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
-            slot.leak_at, slot.last_statement = math.inf, self._sql
-            with trio.move_on_after(core.config.cleanup_timeout) as scope:
-                await slot.conn.unlisten_all()
-                await slot.conn.run_script(slot.conn.encode(self._sql))
+            lender.leases.exempt(pooled)
+            pooled.last_statement = self._sql
+            with trio.move_on_after(lender.config.cleanup_timeout) as scope:
+                await pooled.conn.listen(self._sql, forget_others=True)
             if scope.cancelled_caught:
-                slot.conn.link.close()
+                pooled.conn.close()
                 raise psycopg.OperationalError("no answer to LISTEN within cleanup_timeout")
         except BaseException:
-            core.release(slot)
+            lender.release(pooled)
             raise
-        core.leases.assign(slot, self._consumer)  # So that a deadlock is seen to be one.
-        return slot
+        lender.leases.assign(pooled, self._consumer)  # So that a deadlock is seen to be one.
+        return pooled
 
-    async def _run(self, slot: Slot[Session]) -> None:
+    async def _run(self, pooled: _Pooled) -> None:
         try:
             with suppress(PoolClosedError):
                 while True:
-                    await self._relay(slot)
-                    slot = await self._listen_again()
+                    await self._relay(pooled)
+                    pooled = await self._listen_again()
                     self._add_gap()
         finally:
             self._stopped.set()
             self._arrived.unpark_all()
 
-    async def _relay(self, slot: Slot[Session]) -> None:
+    async def _relay(self, pooled: _Pooled) -> None:
         """Pass notifications on until the link fails, and release it however that ends."""
-        config, session = self._core.config, slot.conn
+        config, session = self._lender.config, pooled.conn
         quiet = min(config.ping_after_idle or 1, config.health_check_period)
-        self._slot = slot
+        self._pooled = pooled
         try:
             while True:
                 while notification := session.next_notification():
+                    if len(self._backlog) >= _BACKLOG and not self._overflowed:
+                        await self._wait_for_room()
                     self._add(notification)
                 with trio.move_on_after(quiet) as scope:
-                    await session.link.read()
+                    await session.wait_for_input()
                 if scope.cancelled_caught:
                     with trio.fail_after(config.cleanup_timeout):
-                        await session.link.execute(b"")
+                        await session.ping()
         except (psycopg.Error, trio.TooSlowError):
-            if slot.fate is None:
-                session.link.close()
+            if pooled.close_reason is None:
+                session.close()
         finally:
-            self._slot = None
-            self._core.release(slot)
+            self._pooled = None
+            self._lender.release(pooled)
 
-    async def _listen_again(self) -> Slot[Session]:
+    async def _wait_for_room(self) -> None:
+        """We read a burst faster than any consumer can take it, so let one that keeps up do so."""
+        self._room = trio.Event()
+        self._burst_began = min(self._burst_began, trio.current_time())
+        # Many short waits, so that a moment for which the program blocks trio counts as one.
+        for _ in range(20 if trio.current_time() < self._burst_began + _LONGEST_BURST else 0):
+            with trio.move_on_after(0.005):
+                await self._room.wait()
+                return
+        self._overflowed = True
+
+    async def _listen_again(self) -> _Pooled:
         while True:
             try:
                 return await self._listen()
@@ -134,9 +168,7 @@ class Notifications(AsyncWithOnly):
                 await trio.sleep(random.uniform(0.1, 0.5))
 
     def _add(self, notification: Notification) -> None:
-        if len(self._backlog) >= _BACKLOG:
-            self._overflowed = True  # Until the consumer reaches the gap, which covers it all.
-        if self._overflowed:
+        if self._overflowed:  # Until the consumer reaches the gap, which covers it all.
             self._add_gap()
         else:
             self._backlog.append(notification)

@@ -1,33 +1,29 @@
 """The pool, as the program sees it."""
 
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 import psycopg
 import trio
-from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from ... import _options
-from ..._misuse import AsyncWithOnly
+from ..._client import Client, LeaseBlock, SetUpLease, TransactionBlock, open_client
+from ..._instrument import Notice
 from ..._notification import Notification, NotificationGap
-from ..._pooling.core import Core, open_core
+from ..._pooling.instruments import Instruments
 from ..._statistics import LeaseInfo, PoolStatistics
-from . import diagnosis, sqltext
-from .begin import PLAIN, Begin, Isolation
+from .._session.begin import Isolation, Settings, read_begin_options
+from .._session.failures import was_stale
+from .._session.session import PostgresSession
+from .._wire.connect import ConnectError
 from .connection import Connection
-from .driver import PostgresDriver
-from .executor import Executor
-from .loading import Load
+from .executor import Executor, Transaction
 from .notifications import Notifications
-from .observation import observed
-from .options import PostgresConfig, Settings
-from .session import Session
-from .sqltext import Query
-from .statements import run, send_early
-from .transaction import Transaction, TransactionBlock
+from .options import PostgresConfig
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -35,17 +31,8 @@ Args = TypeVarTuple("Args")
 _WORTH_RETRYING = ("40001", "40P01")  # A serialization failure, a deadlock.
 
 
-class Pool(Executor):
-    """A pool of PostgreSQL connections, from `gpool.open_pool`. Any task of the run may use it."""
-
-    def __init__(self, core: Core[Session]) -> None:
-        self._core = core
-
-    def __repr__(self) -> str:
-        config, stock = self._core.config, self._core.stock
-        name = f" {config.name!r}" if config.name else ""
-        state = "closed" if stock.closed else f"{len(stock.live)} of {config.max_conns} connections"
-        return f"<gpool.postgres.Pool{name}, {state}>"
+class Lending(Executor):
+    """The calls of anything whose runner makes new leases."""
 
     def acquire(self) -> AbstractAsyncContextManager[Connection, None]:
         """Borrow a connection for the length of an `async with` block.
@@ -53,7 +40,7 @@ class Pool(Executor):
         First come, first served, but tasks that hold a lease go first. Leaving the block
         never waits: the pool does any clean-up.
         """
-        return _Lease(self._core)
+        return LeaseBlock(self._runner, Connection)
 
     async def run_transaction(
         self,
@@ -66,19 +53,38 @@ class Pool(Executor):
         deferrable: bool | None = None,
         settings: Settings | None = None,
     ) -> T:
-        """Return `await fn(tx, *args)`, run again after a serialization failure or a deadlock."""
-        begin = Begin.of(isolation, read_only, deferrable, settings)
+        """Return `await fn(tx, *args)`, starting over if the server asks for that.
+
+        It does after a serialization failure, a deadlock, or a migration that has made a
+        prepared statement stale.
+        """
+        options = read_begin_options(isolation, read_only, deferrable, settings)
         left, pause = _options.count("attempts", attempts, least=1), 0.01
         while True:
             try:
-                async with self._transaction(begin) as tx:
+                async with TransactionBlock(self._runner, options, Transaction) as tx:
                     return await fn(tx, *args)
             except psycopg.Error as error:
                 left -= 1
-                if not left or error.sqlstate not in _WORTH_RETRYING:
+                if not left or not (error.sqlstate in _WORTH_RETRYING or was_stale(error)):
                     raise
             await trio.sleep(random.uniform(0, pause))
             pause = min(pause * 2, 1)
+
+
+class Pool(Lending):
+    """A pool of PostgreSQL connections, from `gpool.open_pool`. Any task of the run may use it."""
+
+    def __init__(self, client: Client[PostgresSession]) -> None:
+        super().__init__(client)
+        self._client = client
+        self._lender = client.lender
+
+    def __repr__(self) -> str:
+        config, connections = self._lender.config, self._lender.connections
+        name = f" {config.name!r}" if config.name else ""
+        size = f"{len(connections.live)} of {config.max_conns} connections"
+        return f"<gpool.postgres.Pool{name}, {'closed' if connections.closed else size}>"
 
     def notifications(
         self, *channels: str
@@ -88,26 +94,26 @@ class Pool(Executor):
         After a lost link or an overflow it listens again, and yields one `NotificationGap`.
         Cancelling a wait loses nothing.
         """
-        return Notifications(self._core, channels)
+        return Notifications(self._lender, channels)
 
     def statistics(self) -> PoolStatistics:
         """Return a snapshot of the gauges and counters, in constant time."""
-        return self._core.statistics()
+        return self._lender.statistics()
 
     def leases(self) -> list[LeaseInfo]:
         """Return who holds each lent connection, longest first."""
-        return self._core.leases.report(self._core.now())
+        return self._lender.leases.report(self._lender.now())
 
     @enable_ki_protection
     def resize(self, *, max_conns: int | None = None, min_conns: int | None = None) -> None:
         """Change the limits. Lent connections above the new cap close as they come back."""
-        self._core.resize(max_conns, min_conns)
+        self._lender.resize(max_conns, min_conns)
 
     @enable_ki_protection
     def evict(self) -> None:
         """Replace all present connections: idle ones now, lent ones as they come back."""
-        self._core.check_open()
-        self._core.stock.evict()
+        self._lender.check_open()
+        self._lender.connections.evict()
 
     async def aclose(self) -> None:
         """Close the pool, as leaving its block does.
@@ -115,107 +121,42 @@ class Pool(Executor):
         Waiters get `PoolClosedError` at once. Leases get `close_timeout`, or nothing if this
         is cancelled; then their statements are cancelled and their connections closed.
         """
-        await self._core.shut_down()
+        await self._lender.shut_down()
         await trio.lowlevel.checkpoint()
-
-    @enable_ki_protection
-    async def _call(self, operation: Callable[..., Awaitable[T]], sql: Query, *args: Any) -> T:
-        core = self._core
-        slot = core.take() or await core.wait()
-        try:
-            await checkpoint_if_cancelled()  # The wait for the reply is the full checkpoint.
-            if type(sql) is not str:
-                sql = sqltext.render(sql, slot.conn.converter)
-            slot.last_statement = sql
-            if core.instruments.installed:
-                return await observed(core, slot, operation, sql, args)
-            return await operation(slot.conn, sql, *args)
-        except psycopg.Error as error:
-            diagnosis.explain(core, slot, error)
-            raise
-        finally:
-            core.release(slot, just_used=True)
-
-    @enable_ki_protection
-    async def _run(
-        self, sql: Query, args: Sequence[object], prepare: bool, load: Load, into: Any
-    ) -> Any:
-        """`_call` for the commonest case, which is worth a path of its own."""
-        core = self._core
-        if type(sql) is not str or not prepare or core.instruments.installed:
-            return await self._call(run, sql, args, prepare, load, into)
-        slot = core.take() or await core.wait(partial(send_early, sql, args))
-        try:
-            if slot.conn.sent_early is None:
-                await checkpoint_if_cancelled()
-            slot.last_statement = sql
-            return await run(slot.conn, sql, args, prepare, load, into)
-        except psycopg.Error as error:
-            diagnosis.explain(core, slot, error)
-            raise
-        finally:
-            core.release(slot, True)
-
-    async def _borrow(self) -> tuple[Connection, bool]:
-        core = self._core
-        return Connection(core, core.take() or await core.wait()), True
-
-    def _transaction(self, begin: Begin) -> AbstractAsyncContextManager[Transaction, None]:
-        return _PlainTransaction(self, begin) if begin is PLAIN else TransactionBlock(self, begin)
-
-
-async def _lease(core: Core[Session]) -> Connection:
-    if not core.stock.idle:  # The wait is the checkpoint, so the common case needs no other.
-        return Connection(core, core.take() or await core.wait())
-    core.check_process()
-    await checkpoint_if_cancelled()
-    if slot := core.take():
-        await cancel_shielded_checkpoint()
-    return Connection(core, slot or await core.wait())
-
-
-class _Lease(AsyncWithOnly):
-    __slots__ = ("_conn", "_core")
-    _usage = "pool.acquire() as conn"
-
-    def __init__(self, core: Core[Session]) -> None:
-        self._core = core
-
-    @enable_ki_protection
-    async def __aenter__(self) -> Connection:
-        self._conn = conn = await _lease(self._core)
-        return conn
-
-    @enable_ki_protection
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        self._conn.release()
-
-
-class _PlainTransaction(TransactionBlock):
-    """A BEGIN without options cannot be refused, so it can travel with the first statement."""
-
-    __slots__ = ()
-    _executor: Pool
-
-    @enable_ki_protection
-    async def __aenter__(self) -> Transaction:
-        conn = await _lease(self._executor._core)
-        self._must_release = conn._session.begin_owed = True
-        self._tx = tx = Transaction(conn, None)
-        conn._transactions.append(tx)
-        return tx
 
 
 def open_pool(conninfo: str, **options: Any) -> AbstractAsyncContextManager[Pool]:
-    return _open_pool(PostgresConfig(conninfo, options))
+    return open_configured(PostgresConfig(conninfo, options))
 
 
 @asynccontextmanager
 @enable_ki_protection
-async def _open_pool(config: PostgresConfig) -> AsyncIterator[Pool]:
-    await trio.lowlevel.checkpoint()
-    driver = PostgresDriver(config)
-    async with open_core(driver, config) as driver.core:
-        if not config.lazy:
-            await driver.core.fill()
-        yield Pool(driver.core)
+async def open_configured(config: PostgresConfig) -> AsyncIterator[Pool]:
+    async with open_client(partial(_connect, config), config) as client:
+        yield Pool(client)
+
+
+async def _connect(config: PostgresConfig, instruments: Instruments) -> PostgresSession:
+    return await config.connector.connect(
+        lambda link: _set_up(PostgresSession(link, config.session), config, instruments)
+    )
+
+
+async def _set_up(
+    session: PostgresSession, config: PostgresConfig, instruments: Instruments
+) -> PostgresSession:
+    if instruments.installed:
+        session.on_notice(
+            partial(instruments.report, "notice", Notice, backend_pid=session.backend_pid)
+        )
+    if config.after_connect is not None:
+        lease = SetUpLease(session, instruments)
+        try:
+            await config.after_connect(Connection(lease))
+        finally:
+            lease.release()
+        if session.lost:
+            raise ConnectError("the connection was lost or discarded during after_connect")
+        await session.recover()
+        await session.clean()
+    return session

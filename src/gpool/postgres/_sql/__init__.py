@@ -1,1 +1,1 @@
-"""What the pool and CDC share above the wire: names, values and one-shot statements."""
+"""What the pool and CDC share above the wire: quoted names, and catalog look-ups."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from psycopg.adapt import PyFormat, Transformer
 
-from .._wire.link import Link, check
+from .._wire.link import Link
 from .names import TableName
 
 _OTHER_CASE = """
@@ -24,8 +24,7 @@ async def fetch(link: Link, sql: str, *args: object) -> list[tuple[Any, ...]]:
     """
     transformer = Transformer()
     values = transformer.dump_sequence(args, [PyFormat.TEXT] * len(args))
-    link.pgconn.send_query_params(sql.encode(), values)
-    [result] = check(await link.collect())
+    result = await link.execute_with(sql.encode(), values)
     transformer.set_pgresult(result)
     return transformer.load_rows(0, result.ntuples, tuple)
 

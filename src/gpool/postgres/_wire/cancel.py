@@ -27,5 +27,7 @@ async def cancel_until(request: PGcancelConn, ended: Callable[[], Awaitable[obje
                 return
             patience *= 2
             request.reset()
+    except OSError as error:  # Out of file descriptors, most likely.
+        raise psycopg.OperationalError(f"cannot cancel: {error}") from error
     finally:
-        request.finish()
+        request.reset()  # Closes its socket, and lets the caller try again.

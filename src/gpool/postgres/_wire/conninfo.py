@@ -21,6 +21,31 @@ _LEAD_IN = re.compile(r"""^(?:(?:export\s+)?[A-Z_][A-Z0-9_]*\s*=\s*|psql\s+)(?=[
 _SCHEME = re.compile(r"^(?:jdbc:)?postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 _ESCAPE_HINT = "in a URL, percent-encode any of @ : / ? # % and spaces in the user or password"
 
+_FORMS = "Write postgresql://user:password@host:5432/database or host=... user=... dbname=..."
+
+_KEYWORDS = [option.keyword.decode() for option in pq.Conninfo.parse(b"")]
+_KEYWORD = rf"(?i:{'|'.join(_KEYWORDS)}|pass|pwd|uid|username|database)\s*="
+# Errors show these values, and the first two go into a name look-up.
+_SHOWN = ("host", "hostaddr", "user", "dbname", "service")
+
+# What other drivers' URLs carry, and how gpool says the same.
+_SEARCH_PATH = "pass settings={'search_path': ...}, or write options=-csearch_path%3D..."
+_EQUIVALENTS = {
+    "ssl": "write sslmode=require for TLS, sslmode=verify-full to check the server too, or "
+    "sslmode=disable",
+    "sslaccept": "write sslmode=verify-full to check the server's certificate",
+    "schema": _SEARCH_PATH,
+    "currentSchema": _SEARCH_PATH,
+    "search_path": _SEARCH_PATH,
+    "pgbouncer": "pass statement_cache_capacity=0",
+    "statement_cache_size": "pass statement_cache_capacity",
+    "prepared_statement_cache_size": "pass statement_cache_capacity",
+    "connection_limit": "pass max_conns",
+    "pool_max_conns": "pass max_conns",
+    "pool_min_conns": "pass min_conns",
+    "pool_timeout": "pass acquire_timeout",
+}
+
 # libpq would otherwise leave a dead peer to the system's default of two hours.
 _KEEPALIVES = {"keepalives_idle": "30", "keepalives_interval": "10", "keepalives_count": "3"}
 
@@ -34,33 +59,70 @@ def parse(conninfo: object, option: str = "conninfo") -> Params:
     if cleaned[:1] in "\"'" and cleaned[:1] == cleaned[-1:]:
         cleaned = cleaned[1:-1].strip()
     cleaned = _SCHEME.sub("postgresql://", cleaned)
-    # The bare "@" of a password ends up in the host or the path, where errors would show it.
-    if re.match(r"postgresql://([^/?]*@[^/?]*@|[^/?@]*:[^/?@]*/[^?]*@)", cleaned):
+    if cleaned.startswith("postgresql://") and _has_stray_at(cleaned.removeprefix("postgresql://")):
         raise InvalidConfigError(f"{option} is ambiguous: {_ESCAPE_HINT}")
     try:
         params = {key: str(value) for key, value in conninfo_to_dict(cleaned).items()}
     except psycopg.ProgrammingError as error:
         problem = _without_secrets(str(error))
+    except UnicodeError:
+        problem = f"part of it is not valid UTF-8; {_ESCAPE_HINT}"
     else:
-        if re.fullmatch(r"[\d,\s]*", params.get("port", "")):
+        if not (problem := _misreading(params)):
             return params
-        problem = f"the port is not a number; {_ESCAPE_HINT}"
+    # Raised out here, so that the traceback does not carry libpq's own message along.
     raise InvalidConfigError(f"{option} is malformed: {problem}")
 
 
+def _has_stray_at(url: str) -> bool:
+    """Whether libpq might take part of the password for the host, the database or a parameter.
+
+    It ends the password at the first "@", unless a "/" comes before that.
+    """
+    credentials = re.match(r"[^@/]*@", url)
+    if credentials and re.search(rf"\?{_KEYWORD}", credentials[0]):
+        return True  # As in host:5432?password=p@ss.
+    has_password = ":" in url.partition("@")[0]
+    place, _, query = url[credentials.end() if credentials else 0 :].partition("?")
+    server, slash, database = place.partition("/")
+    if "@" in server or ("@" in database and has_password):
+        return True
+    return "@" in query and has_password and not (slash and re.match(_KEYWORD, query))
+
+
+def _misreading(params: Params) -> str:
+    """Say what is wrong if one value seems to have swallowed others, or else return ""."""
+    if not re.fullmatch(r"[\d,\s]*", params.get("port", "")):
+        return f"the port is not a number. {_FORMS}; {_ESCAPE_HINT}"
+    for key, value in params.items():
+        if key in ("password", "sslpassword"):
+            swallowed = len(params) == 1 and re.search(rf";\s*{_KEYWORD}", value)
+        elif key in _SHOWN:
+            swallowed = re.search(rf"(?:^|\W){_KEYWORD}|://.*@", value, re.DOTALL)
+        else:
+            swallowed = key != "options" and re.search(r"(?i)(?:password|\bpwd)\s*=", value)
+        if swallowed:
+            return (
+                f"the value of {key} runs on into other parameters. Separate pairs with spaces, "
+                f"not ';' or ',', and leave no value empty. {_FORMS}"
+            )
+    for host in params.get("host", "").split(","):
+        if not host.strip().startswith(("/", "@")) and re.search("[@;=&]", host):
+            return f"the host is not a name or an address. {_FORMS}; {_ESCAPE_HINT}"
+    return ""
+
+
 def _without_secrets(message: str) -> str:
-    if found := re.match(r'invalid (connection option|URI query parameter):? "(\w+)"', message):
-        keywords = [option.keyword.decode() for option in pq.Conninfo.parse(b"")]
-        if close := difflib.get_close_matches(found[2].lower(), keywords, n=1, cutoff=0.7):
-            return f"libpq has no parameter {found[2]!r}; did you mean {close[0]!r}?"
-        if found[1].startswith("URI"):
-            return f"libpq has no parameter {found[2]!r}; remove it from the URL"
+    if found := re.match(r'invalid (?:connection option|URI query parameter):? "(\w+)"', message):
+        for name, advice in _EQUIVALENTS.items():
+            if name.lower() == found[1].lower():
+                return f"libpq has no parameter {name!r}; in its place, {advice}"
+        close = difflib.get_close_matches(found[1].lower(), _KEYWORDS, n=1, cutoff=0.7)
+        guess = f"; did you mean {close[0]!r}?" if close else ", and gpool's own are keywords."
+        return f"one of its parameters is not libpq's{guess} {_FORMS}; {_ESCAPE_HINT}"
     message = re.sub(r'"([]=])"', r"'\1'", message)  # libpq's own quoted marks are no secret.
     message = re.sub(r'(?s)".*"', "...", message).strip()
-    return (
-        f"{message}. Write postgresql://user:password@host:5432/database or "
-        f"host=... user=... dbname=...; {_ESCAPE_HINT}"
-    )
+    return f"{message}. {_FORMS}; {_ESCAPE_HINT}"
 
 
 def expand(params: Params, defaults: Mapping[str, str]) -> Params:

@@ -2,34 +2,36 @@
 
 Invariants:
 
-- One task drives a link at a time. Only `close`, `aclose` and `wake` may come from another.
+- One task drives a link at a time. Only the methods that close it may come from another.
 - A wait can be cancelled without losing anything: what was read stays in libpq or in
   `_results`, so `collect` can be called again and `interrupt` can take over.
-- Every failure of the link itself is a `psycopg.OperationalError`, except in `readable`.
+- Every failure of the link itself is a `psycopg.OperationalError`.
 """
 
 import math
 import os
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 
 import psycopg
 import trio
 from psycopg import pq
-from psycopg.pq.abc import PGconn, PGresult
+from psycopg.abc import Buffer
+from psycopg.pq.abc import PGcancelConn, PGconn, PGresult
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
 
+from ..._errors import CommitUnknownError
 from ..._nursery import open_background
 from .cancel import cancel_until
 from .polling import close_socket, duplicate, wait_for_hang_up
-from .undocumented import error_from_result
+from .undocumented import error_from_result, memory_size
 
 # As plain ints, because looking up an enum member shows in a profile.
 BAD = int(pq.ConnStatus.BAD)
 IDLE = int(pq.TransactionStatus.IDLE)
 ACTIVE = int(pq.TransactionStatus.ACTIVE)
+FAILED = int(pq.TransactionStatus.INERROR)
 FATAL_ERROR = int(pq.ExecStatus.FATAL_ERROR)
 PIPELINE_SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
 COPY_IN = int(pq.ExecStatus.COPY_IN)
@@ -40,6 +42,11 @@ _CRASH = ("57P01", "57P02")
 
 # An idle backend exits within milliseconds; a longer silence is a dead link.
 _GOODBYE_TIMEOUT = 1.0
+
+# libpq's buffers grow to fit the largest message, and never shrink.
+HUGE = 32 * 2**20
+# A result may be this much larger for each value without having had a huge row.
+_BYTES_PER_SMALL_VALUE = 100
 
 
 def server_error(result: PGresult) -> psycopg.Error:
@@ -65,14 +72,20 @@ class Link:
         self.backend_pid = pgconn.backend_pid
         # Given a result that is valid only during the call.
         self.on_notice: Callable[[PGresult], None] | None = None
-        self._sock: socket.socket | None = duplicate(pgconn.socket)
+        self.bloated = False  # A huge message has passed, and libpq keeps the memory for it.
+        self._sock = duplicate(pgconn.socket)
+        self._hung_up = False
+        self._last_cancel: PGcancelConn | None = None  # For a statement that outlived `hang_up`.
         self._fd = self._sock.fileno()
         self._owner = os.getpid()
         self._results: list[PGresult] = []
         self._sync_sent = False
         self._terminated = False
         self._heard = False
-        self._luck = 0
+        self._poll_credit = 0
+        self._reads = 0  # Since the last result was weighed.
+        self._interruptible = True
+        self._unreplicated = False
 
     @property
     def broken(self) -> bool:
@@ -91,6 +104,8 @@ class Link:
         notice = psycopg.errors.Diagnostic(result)
         if notice.severity_nonlocalized in ("FATAL", "PANIC") or notice.sqlstate in _CRASH:
             self._terminated = True
+        elif notice.source_function == "SyncRepWaitForLSN":
+            self._unreplicated = True
         self._heard = True
         if self.on_notice is not None:
             self.on_notice(result)
@@ -115,19 +130,28 @@ class Link:
             await wait_readable(self._fd)
         except trio.ClosedResourceError:
             raise psycopg.OperationalError("the connection is closed") from None
+        self._reads += 1
         self.pgconn.consume_input()
 
-    def readable(self) -> Awaitable[None]:
-        """Wait for input and leave it unread. `close` and `wake` raise `ClosedResourceError`."""
-        if self._sock is None:
-            raise trio.ClosedResourceError
-        return wait_readable(self._fd)  # noqa: ASYNC105 - spares each wake-up a frame
+    def note_size(self, size: int) -> None:
+        """Record that a message of this many bytes went through libpq's buffers."""
+        if size > HUGE:
+            self.bloated = True
 
-    def wake(self) -> None:
-        """End a wait in `readable`, for less than a cancel scope around each one would cost."""
-        if self._sock is not None:
-            # To trio this is a close, and then a new socket with the same number.
-            trio.lowlevel.notify_closing(self._fd)
+    def weigh(self, result: PGresult) -> None:
+        """Record the size of a result, less what any number of small rows would explain."""
+        self._reads = 0
+        small = result.ntuples * result.nfields * _BYTES_PER_SMALL_VALUE
+        self.note_size(memory_size(result) - small)
+
+    def check_replicated(self) -> None:
+        """A cancel ends a commit's wait for its standbys with a warning, and then with success."""
+        if self._unreplicated:
+            self._unreplicated = False
+            raise CommitUnknownError(
+                "the commit took effect on this server, but a cancel ended its wait for a "
+                "synchronous standby, so it may not survive a failover"
+            )
 
     async def flush(self, on_input: Callable[[], object] | None = None) -> None:
         """Send all that libpq holds. Reads meanwhile, or both ends could block on writing."""
@@ -140,7 +164,7 @@ class Link:
     async def _wait_either_way(self) -> None:
         async def watch_input() -> None:
             with suppress(trio.ClosedResourceError):
-                if self._sock is not None:
+                if not self._hung_up:
                     await wait_readable(self._fd)
             writing.cancel()
 
@@ -158,7 +182,10 @@ class Link:
         """Return the next result, or `None` after a statement's last. May not checkpoint."""
         while self.pgconn.is_busy():
             await self.read()
-        return self.pgconn.get_result()
+        result = self.pgconn.get_result()
+        if result is not None and self._reads > 1:
+            self.weigh(result)
+        return result
 
     async def collect(self, look_first: bool = False) -> list[PGresult]:
         """Return all results, errors too, up to the end of what was sent or the start of a COPY.
@@ -166,19 +193,21 @@ class Link:
         With `look_first` it takes what has come before it waits, and so may not checkpoint.
         """
         pgconn, results = self.pgconn, self._results
+        self._reads = 1
         try:
             if pgconn.flush():
                 await self.flush()
             if look_first:
                 pgconn.consume_input()
-            elif self._luck > 0:
+            elif self._poll_credit > 0:
                 # In a busy loop the answer is often here after one turn, which costs less than
                 # a wait on the socket. Where it is not, this is tried only now and then.
                 await checkpoint()
                 pgconn.consume_input()
-                self._luck = self._luck - 12 if pgconn.is_busy() else 24
+                self._poll_credit = self._poll_credit - 12 if pgconn.is_busy() else 24
             else:
-                self._luck += 1
+                self._poll_credit += 1
+                self._reads = 0
             while True:
                 while pgconn.is_busy():
                     await self.read()
@@ -193,6 +222,8 @@ class Link:
                     break
                 else:
                     results.append(result)
+                    if self._reads > 1:  # The first read is never larger than the buffer was.
+                        self.weigh(result)
                     if status in COPYING:
                         break
         except psycopg.OperationalError:
@@ -200,7 +231,24 @@ class Link:
             check(results)  # The server's last words say more than "connection closed".
             raise
         self._results = []
+        if self._unreplicated:
+            self.check_replicated()
         return results
+
+    async def collect_whole(self) -> list[PGresult]:
+        """Like `collect`, but if this is cancelled, `interrupt` lets the command finish.
+
+        It is for quick commands such as SAVEPOINT, whose cancelling would fail a transaction.
+        """
+        self._interruptible = False
+        results = await self.collect()
+        self._interruptible = True
+        return results
+
+    async def execute_with(self, sql: bytes, values: Sequence[Buffer | None]) -> PGresult:
+        """Run one unnamed statement with untyped text values, and raise its error if it has one."""
+        self.pgconn.send_query_params(sql, values)
+        return check(await self.collect())[0]
 
     async def execute(self, sql: bytes) -> list[PGresult]:
         """Run a script as a simple query, and raise its error if it has one."""
@@ -214,8 +262,10 @@ class Link:
             self.sync()
         while self.busy:
             if pgconn.pipeline_status:
-                results = await self.collect()
-                status = results[-1].status if results else None
+                status = None
+                with suppress(CommitUnknownError):  # Whoever might care has left.
+                    results = await self.collect()
+                    status = results[-1].status if results else None
             else:
                 # One at a time, since an abandoned query may have millions of rows to come.
                 await self.flush()
@@ -226,44 +276,61 @@ class Link:
                 while (size := pgconn.get_copy_data(1)[0]) >= 0:
                     if not size:
                         await self.read()
-        self._results = []
+        self._results, self._unreplicated, self._interruptible = [], False, True
 
     async def interrupt(self) -> None:
         """Stop what is under way and leave the link idle. If this raises, close the link."""
-        with trio.move_on_after(0.001):  # An answer that is all but here needs no cancel.
+        # An answer that is all but here needs no cancel.
+        with trio.move_on_after(0.001 if self._interruptible else math.inf):
             await self.drain()
             return
         await cancel_until(self.pgconn.cancel_conn(), self.drain)
 
+    def hang_up(self) -> None:
+        """Make every further use fail, but keep the socket, on which `aclose` can still wait."""
+        # In a forked child, libpq's goodbye would end the parent's session.
+        if self._hung_up or os.getpid() != self._owner:
+            return
+        self._hung_up = True
+        if self.broken:
+            close_socket(self._sock)
+        else:
+            self._last_cancel = self.pgconn.cancel_conn() if self.busy else None
+            trio.lowlevel.notify_closing(self._sock)
+        self.pgconn.notice_handler = self.on_notice = None
+        self.pgconn.finish()
+
     async def aclose(self, timeout: float = math.inf) -> None:  # noqa: ASYNC109
         """Stop any statement, close, and wait until the backend is gone. Always closes."""
-        sock = None
         try:
-            with trio.move_on_after(timeout) as scope, suppress(psycopg.Error, OSError):
-                if self.broken or self._sock is None:
-                    return
-                sock = duplicate(self._fd)
-                if self.busy:
-                    await cancel_until(self.pgconn.cancel_conn(), partial(self._hang_up, sock))
-                else:
-                    scope.deadline = min(scope.deadline, trio.current_time() + _GOODBYE_TIMEOUT)
-                    await self._hang_up(sock)
+            self.hang_up()
+            with trio.move_on_after(timeout), suppress(OSError, trio.ClosedResourceError):
+                if self._hung_up and self._sock.fileno() >= 0:
+                    self._sock.shutdown(socket.SHUT_WR)  # libpq's goodbye may not have been sent.
+                    await self._wait_for_backend_to_end()
         finally:
             self.close()
-            if sock is not None:
-                close_socket(sock)
 
-    async def _hang_up(self, sock: socket.socket) -> None:
-        self.close()
-        with suppress(OSError):
-            sock.shutdown(socket.SHUT_WR)  # libpq's own goodbye may not have fitted the buffer.
-        await wait_for_hang_up(sock)
+    async def _wait_for_backend_to_end(self) -> None:
+        async def ended() -> None:
+            await wait_for_hang_up(self._sock)
+
+        if (request := self._last_cancel) is None:
+            with trio.move_on_after(_GOODBYE_TIMEOUT):
+                await ended()
+            return
+        pause = 0.05
+        while True:
+            with suppress(psycopg.OperationalError):
+                return await cancel_until(request, ended)
+            # No request gets through, so the statement runs on. It may yet end by itself.
+            with trio.move_on_after(pause):
+                return await ended()
+            pause = min(pause * 2, 1)
 
     def close(self) -> None:
         """Close at once. A running statement goes on until the server next writes to us."""
-        # In a forked child, libpq's goodbye would end the parent's session.
-        if self._sock is not None and os.getpid() == self._owner:
+        self.hang_up()
+        if self._hung_up:
             close_socket(self._sock)
-            self._sock = None
-            self.pgconn.notice_handler = self.on_notice = None
-            self.pgconn.finish()
+            self._last_cancel = None

@@ -43,7 +43,7 @@ async def handshake(conn: PGconn | PGcancelConn, poll: Callable[[], int]) -> boo
 
 async def wait_for_hang_up(sock: socket.socket) -> None:
     """Discard input until the peer closes, which a backend does only as its process ends."""
-    while True:
+    while sock.fileno() >= 0:
         await trio.lowlevel.wait_readable(sock)
         try:
             if not sock.recv(65536):

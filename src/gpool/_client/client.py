@@ -1,0 +1,92 @@
+"""A pool's runner: each call borrows whichever connection is free."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from operator import methodcaller
+from typing import Any, Generic, TypeVar
+
+import trio
+from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
+
+from .._pooling.config import Config
+from .._pooling.connection_set import Connect
+from .._pooling.lender import Lender, open_lender
+from .lease import Lease, PooledLease, handle_error
+from .observation import observe, observed
+from .session import S
+
+T = TypeVar("T")
+
+
+class Client(Generic[S]):
+    """Single calls make no `Lease`: nobody else can reach their connection, so none is needed."""
+
+    lends = True
+
+    def __init__(self, lender: Lender[S]) -> None:
+        self.lender = lender
+
+    @enable_ki_protection
+    async def run(self, sql: object, *args: Any) -> Any:
+        lender = self.lender
+        if type(sql) is not str or lender.instruments.installed:
+            return await self._call(None, sql, args)
+        pooled = lender.take() or await lender.wait(methodcaller("send_early", sql, args))
+        try:
+            if not pooled.conn.sent_early:
+                await checkpoint_if_cancelled()  # The wait for the answer is the full checkpoint.
+            pooled.last_statement = sql
+            return await pooled.conn.run(sql, *args)
+        except Exception as error:
+            handle_error(lender, pooled, error)
+            raise
+        finally:
+            lender.release(pooled, True)
+
+    def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
+        return self._call(operation, sql, args)
+
+    @enable_ki_protection
+    async def _call(
+        self, operation: Callable[..., Awaitable[Any]] | None, sql: object, args: tuple[Any, ...]
+    ) -> Any:
+        lender = self.lender
+        pooled = lender.take() or await lender.wait()
+        session = pooled.conn
+        try:
+            await checkpoint_if_cancelled()
+            fn = session.run
+            if operation is not None:
+                await session.catch_up()
+                fn = partial(operation, session)
+            pooled.last_statement = text = sql if type(sql) is str else session.render(sql)
+            if lender.instruments.installed:
+                finish = observe(lender.instruments, session.backend_pid, text)
+                return await observed(finish, fn, text, *args)
+            return await fn(text, *args)
+        except Exception as error:
+            handle_error(lender, pooled, error)
+            raise
+        finally:
+            lender.release(pooled, just_used=True)
+
+    async def borrow(self) -> Lease[S]:
+        lender = self.lender
+        if not lender.connections.idle:  # The wait is a checkpoint, so this case needs no other.
+            return PooledLease(lender, lender.take() or await lender.wait())
+        lender.process.check()
+        await checkpoint_if_cancelled()
+        if pooled := lender.take():
+            await cancel_shielded_checkpoint()
+        return PooledLease(lender, pooled or await lender.wait())
+
+
+@asynccontextmanager
+@enable_ki_protection
+async def open_client(connect: Connect[S], config: Config) -> AsyncIterator[Client[S]]:
+    await trio.lowlevel.checkpoint()
+    async with open_lender(connect, config) as lender:
+        if not config.lazy:
+            await lender.connections.fill()
+        yield Client(lender)
