@@ -9,12 +9,16 @@ with a `users` table) and `pool`. They may `await` at the top level, and run in 
   cancelled once it has streamed for a moment, unless it ends first.
 - A block that calls `trio.run` is a whole program, and gets a process with DATABASE_URL set.
   If it subscribes, it is stopped in the same way.
+- A page that uses `mysql_url` is given an empty MySQL database under that name.
+- A block that needs pgvector comes last on its page. On a server without that extension the page
+  stops there, as skipped, or as failed if GPOOL_NEED_PGVECTOR is set.
 """
 
 import ast
 import doctest
 import inspect
 import itertools
+import os
 import re
 import subprocess
 import sys
@@ -40,6 +44,7 @@ USERS = """
 CREATE TABLE users (id int PRIMARY KEY, name text, active bool);
 INSERT INTO users VALUES (1, 'Ada', true), (2, 'Grace', true), (3, 'Edsger', false);
 """
+HAS_PGVECTOR = "SELECT EXISTS (SELECT FROM pg_available_extensions WHERE name = 'vector')"
 STREAMING = """
 SELECT EXISTS (
     SELECT FROM pg_stat_replication JOIN pg_stat_activity USING (pid)
@@ -71,7 +76,7 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES)
-async def test_page(page, dsn, tmp_path, monkeypatch):
+async def test_page(page, dsn, tmp_path, monkeypatch, request):
     blocks = blocks_of(page)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DATABASE_URL", dsn)
@@ -80,13 +85,19 @@ async def test_page(page, dsn, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))
     async with gpool.open_pool(dsn) as own, gpool.open_pool(dsn, max_conns=4) as pool:
         await own.execute(USERS)
+        has_pgvector = os.environ.get("GPOOL_NEED_PGVECTOR") or await own.fetchval(HAS_PGVECTOR)
+        lacks_pgvector = "CREATE EXTENSION vector" in blocks[-1][0] and not has_pgvector
         vars(module).update(gpool=gpool, trio=trio, dsn=dsn, pool=pool)
+        if any("mysql_url" in block for block, _ in blocks):
+            module.mysql_url = request.getfixturevalue("mysql_url")
         async with trio.open_nursery() as nursery:
             if any(".subscribe(" in block for block, _ in blocks):
                 nursery.start_soon(change_users, own)
-            for block, shown in blocks:
+            for block, shown in blocks[:-1] if lacks_pgvector else blocks:
                 await run_block(block, shown, ROOT / page, vars(module), own)
             nursery.cancel_scope.cancel()
+    if lacks_pgvector:
+        pytest.skip("all passed but the last block, which needs a server with pgvector")
 
 
 async def run_block(block, shown, path, namespace, own):
