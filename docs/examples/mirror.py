@@ -3,7 +3,7 @@
     python mirror.py --source postgresql:///shop --sink postgresql:///copy users orders
 
 The first run loads the existing rows; every run then follows changes until it is stopped.
-Each batch and its position commit in one sink transaction, so the program can be killed at
+Each batch and its checkpoint commit in one sink transaction, so the program can be killed at
 any moment and still apply every change exactly once.
 
 Create the tables in the sink first, with the same names and keys, and without foreign keys
@@ -32,7 +32,7 @@ BATCH_SIZE = 2000
 
 CREATE_PROGRESS = """
 CREATE TABLE IF NOT EXISTS mirror_progress (
-  name text PRIMARY KEY, tables text[] NOT NULL, position text)
+  name text PRIMARY KEY, tables text[] NOT NULL, checkpoint text)
 """
 
 
@@ -45,7 +45,7 @@ def quote(*names: str) -> str:
 
 
 class Sink:
-    """The copy, and the position in the source that it has reached."""
+    """The copy, and the checkpoint that it has reached."""
 
     def __init__(self, conn: Connection, name: str) -> None:
         self.conn = conn
@@ -53,13 +53,13 @@ class Sink:
         self.partitioned: set[tuple[str, str]] = set()
 
     async def claim(self, tables: list[str]) -> str | None:
-        """Become the only writer, and return the stored position."""
+        """Become the only writer, and return the stored checkpoint."""
         # A killed run's last COMMIT may still be under way; its lock outlasts that.
         await self.conn.execute("SELECT pg_advisory_lock(hashtext('mirror ' || $1))", self.name)
         await self.conn.execute(CREATE_PROGRESS)
         await self.conn.execute(
             "INSERT INTO mirror_progress VALUES ($1, $2) ON CONFLICT (name) "
-            "DO UPDATE SET tables = excluded.tables WHERE mirror_progress.position IS NULL",
+            "DO UPDATE SET tables = excluded.tables WHERE mirror_progress.checkpoint IS NULL",
             self.name,
             tables,
         )
@@ -71,8 +71,8 @@ class Sink:
             "WHERE relkind = 'p'"
         )
         self.partitioned = {(schema, table) for schema, table in roots}
-        position: str | None = row["position"]
-        return position
+        checkpoint: str | None = row["checkpoint"]
+        return checkpoint
 
     async def apply(self, batch: list[Event]) -> None:
         async with self.conn.transaction() as tx:
@@ -81,9 +81,9 @@ class Sink:
                 write = self.copy if loading else self.change
                 await write(tx, list(events))
             await tx.execute(
-                "UPDATE mirror_progress SET position = $2 WHERE name = $1",
+                "UPDATE mirror_progress SET checkpoint = $2 WHERE name = $1",
                 self.name,
-                str(batch[-1].position),
+                batch[-1].checkpoint,
             )
 
     async def copy(self, tx: Transaction, events: list[Event]) -> None:
@@ -110,7 +110,7 @@ class Sink:
             values.append(value)
             return f"${len(values)}"
 
-        if not event.table:  # A heartbeat or the end of the load: only its position matters.
+        if not event.table:  # A heartbeat or the end of the load: only its checkpoint matters.
             return None
         table, key, row = quote(event.schema, event.table), event.key or {}, event.after or {}
         if event.op is Op.INSERT:
@@ -167,7 +167,7 @@ async def has_slot(subscriber: Subscriber) -> bool:
 async def mirror(source: str, sink_conninfo: str, name: str, tables: list[str]) -> None:
     async with gpool.open_pool(sink_conninfo, max_conns=1) as pool, pool.acquire() as conn:
         sink = Sink(conn, name)
-        position = await sink.claim(sorted(tables))
+        checkpoint = await sink.claim(sorted(tables))
         async with gpool.open_subscriber(
             source,
             slot_name=name,
@@ -176,11 +176,11 @@ async def mirror(source: str, sink_conninfo: str, name: str, tables: list[str]) 
             create_publication=True,
             buffer=BATCH_SIZE,
         ) as subscriber:
-            if position is None and await has_slot(subscriber):
+            if checkpoint is None and await has_slot(subscriber):
                 raise MirrorError(f"the slot {name!r} is not this sink's; choose another --name")
-            # With heartbeats the slot never passes the stored position, so a gap would raise.
+            # With heartbeats the slot never passes the stored checkpoint, so a gap would raise.
             async with subscriber.subscribe(
-                after=position, snapshot=True, heartbeats=True
+                after=checkpoint, snapshot=True, heartbeats=True
             ) as stream:
                 await follow(stream, sink)
 

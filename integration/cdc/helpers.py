@@ -68,7 +68,7 @@ class Source:
         defaults = {
             "slot_name": self.slot,
             "publication_name": "pub",
-            "tables": ["items"],
+            "tables": ["items"] if options.get("create_publication", True) else [],
             "create_slot": True,
             "create_publication": True,
             "standby_interval": 0.1,

@@ -14,7 +14,7 @@ import psycopg
 import pytest
 import trio
 
-from gpool.cdc import Position
+from gpool.cdc import Event, Op, Position
 from gpool.testing._programs import find_programs
 
 from ..support.servers import run_sql, temporary_database
@@ -64,8 +64,8 @@ def stored(sink):
 
     def read():
         with suppress(psycopg.errors.UndefinedTable):
-            for position, xid in conn.execute("SELECT position, xmin FROM mirror_progress"):
-                return position and (Position.parse(position), xid)
+            for text, xid in conn.execute("SELECT checkpoint, xmin FROM mirror_progress"):
+                return text and (Event(Op.HEARTBEAT, checkpoint=text).position, xid)
 
     with psycopg.connect(sink, autocommit=True) as conn:
         yield read

@@ -213,7 +213,7 @@ CREATE TABLE t (id int PRIMARY KEY, gone int, n int, twice int GENERATED ALWAYS 
             "",
             ["id", "n"],
         ),
-        (f"{SHAPES}; CREATE TABLE child () INHERITS (t)", "", ["id", "n"]),
+        (f"{SHAPES}; CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t)", "", ["id", "n"]),
         pytest.param(SHAPES, "(id) WHERE (id % 2 = 0)", ["id"], marks=pytest.mark.postgres(15)),
         pytest.param(
             SHAPES,

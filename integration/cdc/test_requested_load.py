@@ -55,8 +55,8 @@ async def test_an_added_table_is_loaded_while_others_keep_their_order(source, he
 async def test_an_idle_stream_loads_at_once_and_resumes_after_the_load(source):
     source.insert(1, 2)
     async with source.stream(standby_interval=60, manual_ack=True) as stream:
-        with pytest.raises(gpool.InvalidConfigError, match="add_tables"):
-            stream.request_snapshot("items", "late")
+        with pytest.raises(gpool.InvalidConfigError, match="not one table"):
+            stream.request_snapshot("items", ["late"])
         with pytest.raises(NoTablesError):
             stream.request_snapshot()
         source.insert(3)

@@ -1,6 +1,5 @@
-"""Databases and standbys."""
+"""Databases, and statements on connections of their own."""
 
-import shutil
 import time
 import uuid
 from contextlib import contextmanager, suppress
@@ -29,13 +28,3 @@ def temporary_database(cluster, options=""):
                 run_sql(cluster, f"SELECT pg_drop_replication_slot(slot_name) {slots}", name)
             time.sleep(0.01)
         run_sql(cluster, f"DROP DATABASE {name} WITH (FORCE)")
-
-
-def make_standby(server, primary, *basebackup_options):
-    """Turn `server` into a streaming standby of `primary`, with the primary's settings."""
-    server.stop("immediate")
-    shutil.rmtree(server._data)
-    options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", *basebackup_options]
-    server._run("pg_basebackup", "-d", primary.conninfo, "-D", server._data, *options)
-    server.start()
-    return server

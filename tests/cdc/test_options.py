@@ -83,6 +83,7 @@ def test_the_default_of_every_option():
         "messages": False,
         "reconnect_timeout": 120,
         "failover": False,
+        "instruments": (),
     }
     assert (config.source.timeout, config.source.before_connect) == (None, None)
 

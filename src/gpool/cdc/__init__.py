@@ -6,6 +6,7 @@ from ._errors import (
     NoTablesError,
     PositionLostError,
     PublicationMissingError,
+    PublicationWarning,
     ReplicaIdentityError,
     ServerConfigError,
     SlotInUseError,
@@ -14,6 +15,7 @@ from ._errors import (
 )
 from ._event import Column, Event, Op
 from ._interfaces import (
+    CheckpointStream,
     EventStream,
     ReplicationManager,
     SlotStatus,
@@ -27,6 +29,7 @@ from ._position import LSN, Position
 __all__ = [
     "LSN",
     "AlreadySubscribedError",
+    "CheckpointStream",
     "Column",
     "DecodeError",
     "Event",
@@ -36,6 +39,7 @@ __all__ = [
     "Position",
     "PositionLostError",
     "PublicationMissingError",
+    "PublicationWarning",
     "ReplicaIdentityError",
     "ReplicationManager",
     "ServerConfigError",

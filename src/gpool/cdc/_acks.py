@@ -9,6 +9,8 @@ Invariants:
 - Every event is registered, in stream order, before the consumer can see it.
 - Each undone event remembers the position just before it. `position` is the one that the
   oldest of them remembers, so no order of acknowledgements can move it past undone work.
+- A vendor that owes the consumer something can *hold* the slot at an LSN. Nothing beyond it is
+  confirmed until the hold has been lifted and the event that lifted it is done.
 - Done events leave no trace, so one slow event does not make the record grow.
 
 The bookkeeping is kept in private fields of the events themselves, because a second object
@@ -16,11 +18,12 @@ for each event would cost about as much as decoding it.
 """
 
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 
 import trio
 
+from ._checkpoint import History, Hold, Stamp
 from ._event import Event, new_event
 from ._position import NOWHERE, At
 
@@ -34,8 +37,9 @@ class AckTracker:
         """Every event before this position has been registered, so a new link resumes here."""
         self._undone: OrderedDict[int, Event] = OrderedDict()
         self._serial = 0
-        # Marks events as this stream's. A reference to `self` would make them unpicklable.
-        self._token = object()
+        self._stamp = Stamp(stream=object())
+        # Each hold that was lifted, and the serial number of the event that it waits for.
+        self._lifted: deque[tuple[Hold, int]] = deque()
         self._emptied = trio.lowlevel.ParkingLot()
 
     @property
@@ -44,6 +48,33 @@ class AckTracker:
         for event in self._undone.values():
             return event._follows
         return self.latest
+
+    @property
+    def checkpoint(self) -> str:
+        return self._stamp._replace(hold=self._holds()[0]).checkpoint(self.position)
+
+    @property
+    def confirmable(self) -> int:
+        """The LSN before which the server may forget everything."""
+        return min([self.position[0], *(hold.lsn for hold in self._holds() if hold.lsn)])
+
+    def _holds(self) -> list[Hold]:
+        """Return the holds that are in force at `position` or after it, oldest first."""
+        oldest = next((event._serial for event in self._undone.values()), None)
+        while self._lifted and (oldest is None or self._lifted[0][1] < oldest):
+            self._lifted.popleft()
+        return [*(hold for hold, _ in self._lifted), self._stamp.hold]
+
+    def hold(self, hold: Hold) -> None:
+        """Replace the hold, from the next event on."""
+        if hold != self._stamp.hold:
+            if self._stamp.hold.lsn:
+                self._lifted.append((self._stamp.hold, self._serial + 1))
+            self._stamp = self._stamp._replace(hold=hold)
+
+    def set_history(self, history: History) -> None:
+        """Say which log the events from now on come from."""
+        self._stamp = self._stamp._replace(history=history)
 
     @property
     def lag(self) -> float:
@@ -58,10 +89,10 @@ class AckTracker:
         return not self._undone
 
     def register(self, events: Iterable[Event]) -> None:
-        undone, latest, serial, token = self._undone, self.latest, self._serial, self._token
+        undone, latest, serial, stamp = self._undone, self.latest, self._serial, self._stamp
         for event in events:
             event._serial = serial = serial + 1
-            event._ledger = token
+            event._stamp = stamp
             event._follows = latest
             undone[serial] = event
             latest = event._at
@@ -77,7 +108,8 @@ class AckTracker:
             self.latest = at
 
     def owns(self, event: object) -> bool:
-        return getattr(event, "_ledger", None) is self._token
+        stamp = getattr(event, "_stamp", None)
+        return isinstance(stamp, Stamp) and stamp.stream is self._stamp.stream
 
     def is_done(self, event: Event) -> bool:
         return event._serial not in self._undone
@@ -99,6 +131,7 @@ class AckTracker:
             if undone.pop(event._serial, None) and _COLLAPSED not in undone:
                 undone[_COLLAPSED] = stand_in = new_event(event.op, event._subject)
                 stand_in._follows, stand_in._origin = event._follows, event._origin
+                stand_in._serial = event._serial
                 undone.move_to_end(_COLLAPSED, last=False)
         return _COLLAPSED in undone
 

@@ -20,6 +20,7 @@ from typing import NoReturn
 import trio
 from trio.lowlevel import checkpoint
 
+from .._fork import ForkGuard
 from ._acks import AckTracker
 from ._errors import SubscriberClosedError
 from ._event import Event, Op
@@ -30,6 +31,7 @@ MAX_BYTES = 64 * 2**20
 class EventBuffer:
     def __init__(self, capacity: int) -> None:
         self.acks = AckTracker()
+        self.fork_guard = ForkGuard("this stream", "subscriber")
         self.capacity = capacity
         self.count = 0
         self.size = 0
@@ -113,6 +115,7 @@ class EventBuffer:
         raise self._failure
 
     def check_open(self) -> None:
+        self.fork_guard.check()
         if self.closed:
             raise SubscriberClosedError("the stream is closed: use it inside its `async with`")
 

@@ -28,6 +28,7 @@ class Dispatcher:
     def __init__(self, buffer: EventBuffer, manual_ack: bool) -> None:
         self._buffer = buffer
         self._acks = buffer.acks
+        self._fork_guard = buffer.fork_guard
         self._manual_ack = manual_ack
         self._claim: LoopClaim | None = None
         self._pending: list[Event] = []
@@ -51,7 +52,7 @@ class Dispatcher:
 
     def begin_step(self, loop: Loop) -> None:
         """Finish the pending events or put them back, now that `loop` asks for more."""
-        if self._buffer.closed:
+        if self._buffer.closed or self._fork_guard.forked:
             self._buffer.check_open()
         claim = loop.claim
         if self._manual_ack:

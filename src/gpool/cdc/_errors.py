@@ -1,4 +1,4 @@
-"""What a retry cannot mend. Each message gives the remedy."""
+"""The errors that a retry cannot mend, and one warning. Each message gives the remedy."""
 
 import trio
 
@@ -48,3 +48,7 @@ class ReplicaIdentityError(Error):
 
 class DecodeError(Error):
     """The server sent something that cannot be read. Nothing from there on is confirmed."""
+
+
+class PublicationWarning(UserWarning):
+    """The publication lacks a table that was asked for, or has one that is unfit for it."""

@@ -1,12 +1,14 @@
 """One change. What events share is kept once, and the rest is worked out when asked for."""
 
-import copy
 import enum
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
+from .._errors import InvalidConfigError
+from ._checkpoint import Checkpoint, Stamp
 from ._position import LSN, NOWHERE, At, Position
 
 Values = dict[str, Any]
@@ -48,6 +50,8 @@ class Subject(NamedTuple):
     truncated_with: tuple[tuple[str, str], ...] = ()
     prefix: str | None = None
     content: bytes | None = None
+    oid: int = 0
+    """The table's OID, which stays the same through a rename."""
 
 
 # A transaction's id, and its commit time in microseconds since 1970.
@@ -62,13 +66,14 @@ class Event:
         "_after",
         "_at",
         "_before",
+        "_checkpoint",
         "_follows",
-        "_ledger",
         "_new",
         "_old",
         "_origin",
         "_serial",
         "_size",
+        "_stamp",
         "_subject",
         "ends_transaction",
         "op",
@@ -83,8 +88,9 @@ class Event:
     _after: Values | None
     _size: int
     _follows: At
-    _ledger: object
+    _stamp: Stamp
     _serial: int
+    _checkpoint: str  # Set only on an event that was made by hand or unpickled.
 
     def __init__(
         self,
@@ -102,6 +108,7 @@ class Event:
         truncated_with: Iterable[tuple[str, str]] = (),
         prefix: str | None = None,
         content: bytes | None = None,
+        checkpoint: str | None = None,
     ) -> None:
         self.op = Op(op)
         self.ends_transaction = ends_transaction
@@ -114,6 +121,11 @@ class Event:
         self._origin: Origin = xid, committed
         self._at: At = (position.lsn, position.index) if position else NOWHERE
         self._before = self._after = None
+        if checkpoint is not None:
+            self._checkpoint = checkpoint
+            if position is None:
+                with suppress(InvalidConfigError):  # A test may use any text.
+                    self._at = Checkpoint.parse(checkpoint).at
 
     @property
     def schema(self) -> str:
@@ -179,13 +191,40 @@ class Event:
 
     @property
     def position(self) -> Position:
-        """Pass this as `after` to resume with the next event."""
+        """The place in the stream just after this event."""
         return Position(*self._at)
+
+    @property
+    def checkpoint(self) -> str:
+        """`position` with the history that it belongs to. As `after`, it gives the next event."""
+        if hasattr(self, "_stamp"):
+            return self._stamp.checkpoint(self._at)
+        return self._checkpoint if hasattr(self, "_checkpoint") else str(Checkpoint(self._at))
 
     @property
     def lsn(self) -> LSN:
         """`position.lsn`. Resuming from it may repeat part of a transaction."""
         return LSN(self._at[0])
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Event.__slots__ if hasattr(self, name)}
+
+    def __copy__(self) -> "Event":
+        # Unlike a pickle, a copy still belongs to its stream and can be acked.
+        event = _allocate(type(self))
+        event.__setstate__((getattr(self, "__dict__", None), self._fields()))
+        return event
+
+    def __getstate__(self) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+        fields = self._fields()
+        if fields.pop("_stamp", None):
+            fields["_checkpoint"] = self.checkpoint
+        return getattr(self, "__dict__", None), fields
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        for name, value in ((state[0] or {}) | state[1]).items():
+            if name != "_ledger":  # Older pickles have this in place of a checkpoint.
+                setattr(self, name, value)
 
     def __repr__(self) -> str:
         where = f" {self.schema}.{self.table}" if self.table else ""
@@ -228,6 +267,6 @@ def new_mark(op: Op, lsn: int) -> Event:
 
 def renewed(event: Event) -> Event:
     """Return the event for a second delivery, without the first one's edits to its dicts."""
-    event = copy.copy(event)
+    event = event.__copy__()
     event._before = event._after = None
     return event

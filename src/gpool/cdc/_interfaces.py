@@ -87,6 +87,15 @@ class EventStream(Protocol):
 
 
 @runtime_checkable
+class CheckpointStream(EventStream, Protocol):
+    """An `EventStream` that has checkpoints, as PostgreSQL's does."""
+
+    @property
+    def checkpoint(self) -> str:
+        """`position` with the history that it belongs to, as text to store and pass as `after`."""
+
+
+@runtime_checkable
 class Stream(Protocol):
     """Opens streams of changes."""
 

@@ -74,6 +74,7 @@ class Transaction:
 
     async def __anext__(self) -> Event:
         buffer = self._buffer
+        buffer.fork_guard.check()
         if self.first is not None or self.last_taken or self._expired:
             await checkpoint()
             buffer.check_open()

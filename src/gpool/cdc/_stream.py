@@ -13,7 +13,7 @@ from ._buffer import EventBuffer
 from ._dispatcher import Dispatcher
 from ._errors import NoTablesError
 from ._event import Event
-from ._interfaces import EventStream, StreamStatistics, Table
+from ._interfaces import CheckpointStream, StreamStatistics, Table
 from ._loops import Loop
 from ._position import Position
 
@@ -30,7 +30,7 @@ class Producer(Protocol):
     async def aclose(self) -> None: ...
 
 
-class BufferedStream(EventStream):
+class BufferedStream(CheckpointStream):
     def __init__(self, buffer: EventBuffer, producer: Producer, *, manual_ack: bool) -> None:
         self._buffer = buffer
         self._producer = producer
@@ -66,6 +66,10 @@ class BufferedStream(EventStream):
     @property
     def position(self) -> Position:
         return Position(*self._buffer.acks.position)
+
+    @property
+    def checkpoint(self) -> str:
+        return self._buffer.acks.checkpoint
 
     def stop(self) -> None:
         self._buffer.stop()

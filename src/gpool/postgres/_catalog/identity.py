@@ -1,66 +1,151 @@
 """Checks of a table's *replica identity*: the columns that the server logs to name a changed row.
 
-A bad one makes the application's writes fail once the table is published, or makes events wrong.
+An identity can be bad in two ways. The server may refuse the application's updates and deletes
+once the table is published. Or it may accept them, and send events whose keys or old rows are
+wrong.
 """
 
+from dataclasses import dataclass, field
+
 from ...cdc import ReplicaIdentityError
-from .._sql import oneshot
 from .._wire.link import Link
 from .queries import query, version_of
 
-# Rows are stored, and so checked, in the leaves of a partitioned table.
-_UNUSABLE = """
-SELECT c.oid::regclass::text, c.relreplident = 'f' OR i.indexrelid IS NOT NULL, (
-  SELECT min(a.attname::text) FROM pg_attribute a
-  WHERE a.attrelid = c.oid AND NOT a.attisdropped
-    AND a.attgenerated::text NOT IN ('', coalesce(to_jsonb(p) ->> 'pubgencols', ''))
-    AND (c.relreplident = 'f' OR a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])))
-FROM pg_publication p, pg_class c
-LEFT JOIN pg_index i ON i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
-  AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END
-WHERE p.pubname = $1 AND (p.pubupdate OR p.pubdelete) AND c.relkind = 'r' AND c.oid IN (
-  SELECT coalesce(tree.relid, t)
-  FROM unnest($2::oid[]) t LEFT JOIN pg_partition_tree(t) tree ON true)
-ORDER BY 1
-"""
-
-_FULL_OVER_PARTIAL = """
-SELECT root.oid::regclass::text, leaf.oid::regclass::text
+# One row for each published table, and for each partition that stores its rows.
+_IDENTITIES = """
+SELECT root.oid, c.oid, c.oid::regclass::text, c.relkind = 'r', p.pubupdate OR p.pubdelete,
+  c.relreplident = 'f', coalesce(a.key, ARRAY[]::text[]), a.generated, a.filled_in
 FROM pg_publication p
-JOIN pg_publication_tables t USING (pubname)
-JOIN pg_namespace n ON n.nspname = t.schemaname
-JOIN pg_class root ON (root.relnamespace, root.relname) = (n.oid, t.tablename)
-CROSS JOIN pg_partition_tree(root.oid) tree
-JOIN pg_class leaf ON leaf.oid = tree.relid AND leaf.relkind = 'r'
-WHERE p.pubname = {} AND (p.pubupdate OR p.pubdelete)
-  AND root.relreplident = 'f' AND leaf.relreplident <> 'f'
+CROSS JOIN pg_get_publication_tables(p.pubname::text) t
+JOIN pg_class root ON root.oid = t.relid
+CROSS JOIN LATERAL (
+  SELECT root.oid UNION SELECT relid FROM pg_partition_tree(root.oid) WHERE root.relkind = 'p'
+) tree
+JOIN pg_class c ON c.oid = tree.oid AND (c.relkind = 'r' OR c.oid = root.oid)
+CROSS JOIN LATERAL (
+  SELECT array_agg(attname::text) FILTER (WHERE in_key) AS key,
+    min(attname::text) FILTER (WHERE (in_key OR c.relreplident = 'f')
+      AND attgenerated::text NOT IN ('', coalesce(to_jsonb(p) ->> 'pubgencols', ''))) AS generated,
+    min(attname::text) FILTER (WHERE atthasmissing) AS filled_in
+  FROM pg_attribute, LATERAL (SELECT EXISTS (
+    SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
+      AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END
+      AND attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])) AS in_key) k
+  WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+) a
+WHERE p.pubname = {} ORDER BY 3
 """
 
 _INSERTS_ONLY = "or publish only what needs none, with publish=('insert', 'truncate')"
 
 
-async def check_writable(link: Link, publication: str, oids: list[int]) -> None:
-    """Raise if publishing these tables makes the server refuse their updates and deletes."""
-    for table, has_identity, generated in await oneshot.fetch(link, _UNUSABLE, publication, oids):
-        if not has_identity:
-            raise ReplicaIdentityError(
-                f"{table} has no replica identity, so publishing it would make its UPDATEs and "
-                "DELETEs fail. Give it a primary key that is not deferrable, or run "
-                f"ALTER TABLE {table} REPLICA IDENTITY FULL, {_INSERTS_ONLY}"
-            )
-        if generated and version_of(link) >= 18:
-            raise ReplicaIdentityError(
-                f"the replica identity of {table} holds the unpublished generated column "
-                f"{generated!r}, so publishing it would make its UPDATEs and DELETEs fail. Use "
-                "an identity without it, or a publication with publish_generated_columns = "
-                f"stored, {_INSERTS_ONLY}"
-            )
+@dataclass(frozen=True)
+class _Identity:
+    root: int
+    """The table that changes are reported under. It is `oid`, except for a partition."""
+    oid: int
+    name: str
+    stores_rows: bool
+    needed: bool
+    """Whether updates or deletes are published."""
+    full: bool
+    key: list[str]
+    generated: str | None
+    """A generated column that is in the identity and is not sent."""
+    filled_in: str | None
+    """A column that was added with a default, which older rows do not store."""
 
 
-async def check_old_rows(link: Link, publication: str) -> None:
-    """Raise if the server would pass off columns that it never logged as NULLs."""
-    for root, leaf in await query(link, _FULL_OVER_PARTIAL, publication):
-        raise ReplicaIdentityError(
-            f"{root} has REPLICA IDENTITY FULL and its partition {leaf} does not, so its old "
-            f"rows would hold false NULLs. Run ALTER TABLE {leaf} REPLICA IDENTITY FULL"
+@dataclass
+class Problems:
+    """Sentences with remedies, each under the OID of the table that it is about."""
+
+    failing_writes: dict[int, str] = field(default_factory=dict)
+    wrong_events: dict[int, str] = field(default_factory=dict)
+    doubts: dict[int, str] = field(default_factory=dict)
+    """Faults that harm only some consumers, and are no reason to refuse the table."""
+
+    def refuse_wrong_events(self) -> None:
+        for problem in self.wrong_events.values():
+            raise ReplicaIdentityError(problem)
+
+    def refuse_new(self, earlier: "Problems") -> None:
+        """Raise if a change to the publication has added a table that cannot be accepted."""
+        known = earlier.failing_writes | earlier.wrong_events
+        for oid, problem in (self.wrong_events | self.failing_writes).items():
+            if oid not in known:
+                raise ReplicaIdentityError(problem)
+
+
+async def find_problems(link: Link, publication: str) -> Problems:
+    tables = {row[1]: _Identity(*row) for row in await query(link, _IDENTITIES, publication)}
+    problems, version = Problems(), version_of(link)
+    for oid, table in tables.items():
+        root = tables[table.root]
+        if table.needed and table.stores_rows and (problem := _failing_writes(table, version)):
+            problems.failing_writes[oid] = problem
+        elif problem := _partial_key(table):
+            (problems.wrong_events if table.needed else problems.doubts)[oid] = problem
+        elif table.needed and table is not root:
+            if problem := _differs_from_root(table, root):
+                problems.wrong_events[oid] = problem
+            elif version < 15 and table.full and table.filled_in:
+                problems.doubts[oid] = (
+                    f"PostgreSQL 14 reports {table.filled_in!r} as NULL in the old rows of the "
+                    f"partition {table.name} that are older than that column. Run VACUUM FULL "
+                    f"{table.name}, which stores the default in them"
+                )
+    return problems
+
+
+def _failing_writes(table: _Identity, version: int) -> str | None:
+    if not (table.full or table.key):
+        return (
+            f"{table.name} has no replica identity, so publishing it makes its UPDATEs and "
+            "DELETEs fail. Give it a primary key that is not deferrable, or run "
+            f"ALTER TABLE {table.name} REPLICA IDENTITY FULL, {_INSERTS_ONLY}"
         )
+    if table.generated and version >= 18:
+        return (
+            f"the replica identity of {table.name} holds the unpublished generated column "
+            f"{table.generated!r}, so publishing it makes its UPDATEs and DELETEs fail. Use "
+            "an identity without it, or a publication with publish_generated_columns = "
+            f"stored, {_INSERTS_ONLY}"
+        )
+    return None
+
+
+def _partial_key(table: _Identity) -> str | None:
+    # Under FULL the other columns determine the generated one, so they still name the row.
+    if table.generated and not table.full and table.oid == table.root:
+        return (
+            f"the replica identity of {table.name} holds the generated column "
+            f"{table.generated!r}, which the server does not send, so an event's key would not "
+            f"name one row. Use an identity without it, such as ALTER TABLE {table.name} "
+            "REPLICA IDENTITY FULL"
+        )
+    return None
+
+
+def _differs_from_root(leaf: _Identity, root: _Identity) -> str | None:
+    """The server logs the partition's identity, and labels it with the root's key columns."""
+    if root.full and not leaf.full:
+        return (
+            f"{root.name} has REPLICA IDENTITY FULL and its partition {leaf.name} does not, so its "
+            f"old rows would hold false NULLs. Run ALTER TABLE {leaf.name} REPLICA IDENTITY FULL"
+        )
+    if leaf.full:
+        return None  # The whole old row is sent, and it has any key that the root may have.
+    if not root.key:
+        return (
+            f"{root.name} has no replica identity of its own, so the keys of its events would not "
+            "name one row. Give it a primary key, or set REPLICA IDENTITY FULL on each "
+            f"partition, {_INSERTS_ONLY}"
+        )
+    if not set(root.key) <= set(leaf.key):
+        return (
+            f"the replica identity of the partition {leaf.name} is {leaf.key} and that of "
+            f"{root.name} is {root.key}, so updates and deletes would carry different keys. Give "
+            f"both the same, or run ALTER TABLE {leaf.name} REPLICA IDENTITY FULL"
+        )
+    return None

@@ -5,8 +5,9 @@ through a partitioned table, a schema or `FOR ALL TABLES`. The functions that ch
 publication run inside the caller's transaction, so an error undoes their work.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from psycopg import errors
 
@@ -16,7 +17,7 @@ from .._sql import oneshot
 from .._sql.names import TableName, quote
 from .._wire.link import Link
 from . import identity
-from .queries import query
+from .queries import query, quote_stored
 
 OPERATIONS = ("insert", "update", "delete", "truncate")
 
@@ -25,11 +26,10 @@ SELECT pubinsert, pubupdate, pubdelete, pubtruncate FROM pg_publication WHERE pu
 """
 
 _PUBLISHED = """
-SELECT n.nspname, c.relname, pg_table_is_visible(c.oid)
-FROM pg_publication_tables t
-JOIN pg_namespace n ON n.nspname = t.schemaname
-JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, t.tablename)
-WHERE t.pubname = $1
+SELECT c.oid, n.nspname, c.relname, pg_table_is_visible(c.oid)
+FROM pg_publication p CROSS JOIN pg_get_publication_tables(p.pubname::text) t
+JOIN pg_class c ON c.oid = t.relid JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE p.pubname = {}
 """
 
 _MEMBERS = """
@@ -53,9 +53,14 @@ SELECT c.oid, n.nspname, c.relname
 FROM family JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
 """
 
-_PARTITIONS = """
-SELECT n.nspname, c.relname FROM pg_partition_tree($1::oid) tree
-JOIN pg_class c ON c.oid = tree.relid JOIN pg_namespace n ON n.oid = c.relnamespace
+# For each name: its table, if there is one, and the tables that share rows with it. Those are
+# its own partitions, and the partitioned tables that it is a part of.
+_RELATIVES = """
+SELECT oid, ARRAY(SELECT relid::oid FROM pg_partition_tree(oid)),
+  ARRAY(SELECT relid::oid FROM pg_partition_ancestors(oid))
+FROM unnest($1::text[]) WITH ORDINALITY AS listed(name, number),
+  LATERAL (SELECT to_regclass(name)::oid) AS found(oid)
+ORDER BY number
 """
 
 Members = dict[int, TableName]
@@ -65,7 +70,8 @@ Members = dict[int, TableName]
 class Published:
     """The tables that a publication reports changes under."""
 
-    names: frozenset[TableName] = frozenset()
+    names: dict[TableName, int] = field(default_factory=dict)
+    """Each table's OID, under its full name."""
     on_search_path: dict[str, TableName] = field(default_factory=dict)
 
     def find(self, table: TableName) -> TableName | None:
@@ -74,10 +80,28 @@ class Published:
         return table if table in self.names else None
 
 
+class Relatives(NamedTuple):
+    oid: int | None
+    partitions: list[int]
+    ancestors: list[int]
+
+    def any_in(self, oids: set[int]) -> bool:
+        return not oids.isdisjoint([self.oid, *self.partitions, *self.ancestors])
+
+
 async def published(link: Link, name: str) -> Published:
-    rows = await oneshot.fetch(link, _PUBLISHED, name)
-    visible = {table: TableName(schema, table) for schema, table, on_path in rows if on_path}
-    return Published(frozenset(TableName(*row[:2]) for row in rows), visible)
+    rows = await query(link, _PUBLISHED, name)
+    visible = {table: TableName(schema, table) for _, schema, table, on_path in rows if on_path}
+    return Published({TableName(schema, table): oid for oid, schema, table, _ in rows}, visible)
+
+
+async def relatives(link: Link, tables: Collection[TableName]) -> dict[TableName, Relatives]:
+    rows = await oneshot.fetch(link, _RELATIVES, [_quoted(table) for table in tables])
+    return {table: Relatives(*row) for table, row in zip(tables, rows, strict=True)}
+
+
+async def exists(link: Link, name: str) -> bool:
+    return await _operations(link, name) is not None
 
 
 async def _operations(link: Link, name: str) -> tuple[str, ...] | None:
@@ -87,7 +111,7 @@ async def _operations(link: Link, name: str) -> tuple[str, ...] | None:
 
 
 async def require(link: Link, name: str) -> None:
-    if await _operations(link, name) is None:
+    if not await exists(link, name):
         others = [row[0] for row in await query(link, "SELECT pubname FROM pg_publication")]
         raise PublicationMissingError(
             f"this database has no publication {name!r} (it has {sorted(others) or 'none'}): "
@@ -128,16 +152,19 @@ async def add(link: Link, name: str, tables: Iterable[TableName]) -> None:
     wanted = await _resolve(link, tables)
     new = {oid: t for oid, t in wanted.items() if oid not in members and t not in covered}
     if new:
+        earlier = await identity.find_problems(link, name)
         await _alter(link, name, "ADD", new.values())
-        await identity.check_writable(link, name, list(new))
-        await identity.check_old_rows(link, name)
+        (await identity.find_problems(link, name)).refuse_new(earlier)
 
 
 async def remove(link: Link, name: str, tables: Iterable[TableName]) -> None:
     await require(link, name)
     unwanted, members = await _resolve(link, tables), await _members(link, name)
-    await _alter(link, name, "DROP", [t for oid, t in members.items() if oid in unwanted])
-    _check_gone(name, (await published(link, name)).names.intersection(unwanted.values()))
+    related = await relatives(link, unwanted.values())
+    going = unwanted.keys() | {oid for each in related.values() for oid in each.partitions}
+    await _alter(link, name, "DROP", [t for oid, t in members.items() if oid in going])
+    remaining = set((await published(link, name)).names.values())
+    _check_gone(name, [table for table, each in related.items() if each.any_in(remaining)])
 
 
 async def sync(link: Link, name: str, tables: Iterable[TableName]) -> None:
@@ -146,13 +173,13 @@ async def sync(link: Link, name: str, tables: Iterable[TableName]) -> None:
     wanted, members = await _resolve(link, tables), await _members(link, name)
     await _alter(link, name, "DROP", [t for oid, t in members.items() if oid not in wanted])
     await add(link, name, wanted.values())
-    covered = set(wanted.values())
-    for oid in wanted:
-        covered.update(TableName(*row) for row in await oneshot.fetch(link, _PARTITIONS, oid))
-    _check_gone(name, (await published(link, name)).names - covered)
+    related = await relatives(link, wanted.values())
+    covered = wanted.keys() | {oid for each in related.values() for oid in each.partitions}
+    now = await published(link, name)
+    _check_gone(name, [table for table, oid in now.names.items() if oid not in covered])
 
 
-def _check_gone(name: str, remaining: frozenset[TableName]) -> None:
+def _check_gone(name: str, remaining: list[TableName]) -> None:
     if remaining:
         raise InvalidConfigError(
             f"cannot remove {min(map(str, remaining))} alone: the publication {name!r} covers it "
@@ -161,8 +188,12 @@ def _check_gone(name: str, remaining: frozenset[TableName]) -> None:
 
 
 async def _alter(link: Link, name: str, verb: str, tables: Iterable[TableName]) -> None:
-    if listed := ", ".join(f"ONLY {table.quoted}" for table in tables):
+    if listed := ", ".join(f"ONLY {_quoted(table)}" for table in tables):
         await query(link, f"ALTER PUBLICATION {quote(name)} {verb} TABLE {listed}")
+
+
+def _quoted(table: TableName) -> str:
+    return ".".join(quote_stored(part) for part in table if part is not None)
 
 
 async def _members(link: Link, name: str) -> Members:
@@ -172,7 +203,7 @@ async def _members(link: Link, name: str) -> Members:
 async def _resolve(link: Link, tables: Iterable[TableName]) -> Members:
     found: Members = {}
     for table in tables:
-        if not (rows := await oneshot.fetch(link, _FAMILY, table.quoted)):
+        if not (rows := await oneshot.fetch(link, _FAMILY, _quoted(table))):
             hint = await oneshot.suggest_table(link, table)
             raise errors.UndefinedTable(f"there is no table {str(table)!r}. {hint}".strip())
         found |= {oid: TableName(*rest) for oid, *rest in rows}

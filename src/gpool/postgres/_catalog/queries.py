@@ -12,14 +12,25 @@ from .._wire.link import Link
 async def query(link: Link, sql: str, *values: str) -> list[tuple[Any, ...]]:
     """Run a simple query, the only kind that a replication link takes. libpq quotes each `{}`."""
     if values:
-        escape = pq.Escaping(link.pgconn).escape_literal
-        sql = sql.format(*(escape(value.encode()).decode() for value in values))
+        sql = sql.format(*(literal(link, value) for value in values))
     result = (await link.execute(sql.encode()))[-1]
     if not result.ntuples:
         return []
     transformer = Transformer()
     transformer.set_pgresult(result)
     return transformer.load_rows(0, result.ntuples, tuple)
+
+
+def literal(link: Link, value: str) -> str:
+    return pq.Escaping(link.pgconn).escape_literal(value.encode()).decode()
+
+
+def quote_stored(name: str) -> str:
+    """Quote a name that came from the catalog.
+
+    `names.quote` refuses over 63 bytes of UTF-8, but the server counts in its own encoding.
+    """
+    return '"' + name.replace('"', '""') + '"'
 
 
 def version_of(link: Link) -> int:

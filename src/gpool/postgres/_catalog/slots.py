@@ -27,6 +27,8 @@ class ReplicationSlot:
     plugin: str | None
     two_phase: bool
     failover: bool
+    synced: bool
+    """Whether it began as a standby's copy of a failover slot."""
     invalidated: bool
 
     def check_ours(self) -> None:
@@ -75,9 +77,16 @@ async def find(link: Link, name: str) -> ReplicationSlot | None:
         invalidated = (
             row["wal_status"] == "lost" or row.get("conflicting") or row.get("invalidation_reason")
         )
-        failover = row.get("failover", False)
+        failover, synced = row.get("failover", False), row.get("synced", False)
         return ReplicationSlot(
-            name, status, is_ours, row["plugin"], row["two_phase"], failover, bool(invalidated)
+            name,
+            status,
+            is_ours,
+            row["plugin"],
+            row["two_phase"],
+            failover,
+            synced,
+            bool(invalidated),
         )
     return None
 

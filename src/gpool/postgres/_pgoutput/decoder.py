@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ...cdc import Column, DecodeError, Event, Op
 from ...cdc._event import Subject, Values, new_event
-from .values import ERRORS, Convert, builtin_oid, converter
+from .values import ERRORS, Convert, builtin_oid, converter, recoding
 
 _INSERT, _UPDATE, _DELETE = b"IUD"
 _NEW, _KEY, _OLD = b"NKO"
@@ -44,9 +44,10 @@ _Relation = tuple[Subject, tuple[str, ...], Convert | None]
 class _Fields:
     """Reads the messages that are too rare to be worth unrolling."""
 
-    def __init__(self, data: bytes, at: int) -> None:
+    def __init__(self, data: bytes, at: int, codec: str) -> None:
         self.data = data
         self.at = at
+        self._codec = codec
 
     def numbers(self, layout: str) -> tuple[int, ...]:
         values = struct.unpack_from(layout, self.data, self.at)
@@ -55,13 +56,14 @@ class _Fields:
 
     def string(self) -> str:
         start, self.at = self.at, self.data.index(0, self.at) + 1
-        return self.data[start : self.at - 1].decode("utf-8", ERRORS)
+        return self.data[start : self.at - 1].decode(self._codec, ERRORS)
 
 
 class Decoder:
     """Decodes the messages of one link, in order. Events come out without a position."""
 
-    def __init__(self, *, typed: bool = False) -> None:
+    def __init__(self, *, typed: bool = False, codec: str = "utf-8") -> None:
+        self._codec = codec
         self._typed = typed
         self._relations: dict[int, _Relation] = {}
         self._base_types: dict[int, int] = {}
@@ -79,7 +81,7 @@ class Decoder:
                 else:
                     message, end = self._change(data, end, kind, part, self._relations[oid], row)
             else:
-                fields = _Fields(data, at + 1)
+                fields = _Fields(data, at + 1, self._codec)
                 message, end = _READERS[kind](self, fields), fields.at
             if end != len(data):
                 raise ValueError("its length is wrong")
@@ -123,9 +125,9 @@ class Decoder:
             columns.append(Column(name, type_oid, modifier, bool(flags & 1)))
         types = [(c.name, self._base_types.get(c.type_oid, c.type_oid)) for c in columns]
         self._relations[oid] = (
-            Subject(schema, table, tuple(columns)),
+            Subject(schema, table, tuple(columns), oid=oid),
             tuple(column.name for column in columns),
-            converter(types) if self._typed else None,
+            recoding(self._codec, converter(types) if self._typed else None),
         )
 
     def _type(self, fields: _Fields) -> None:

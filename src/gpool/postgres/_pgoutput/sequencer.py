@@ -33,7 +33,9 @@ _MESSAGE = Op.MESSAGE
 
 
 class Sequencer:
-    def __init__(self, resume: At, *, typed: bool = False, messages: bool = False) -> None:
+    def __init__(
+        self, resume: At, *, typed: bool = False, messages: bool = False, codec: str = "utf-8"
+    ) -> None:
         self.events: list[Event] = []
         self.reached = 0
         """The last boundary between two transactions."""
@@ -44,7 +46,7 @@ class Sequencer:
         self._limit: float = math.inf
         self._reply_wanted = False
         self._age = 0
-        self._decode = Decoder(typed=typed).decode
+        self._decode = Decoder(typed=typed, codec=codec).decode
         self._resume = resume
         self._messages = messages
         self._commit_lsn: int | None = None

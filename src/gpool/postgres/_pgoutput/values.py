@@ -13,8 +13,17 @@ from psycopg.adapt import Transformer
 
 from ...cdc._event import Values
 
-# Only a SQL_ASCII database can hold bytes that are not UTF-8. This keeps them.
+# A database can hold bytes that are no character in its encoding. This keeps them.
 ERRORS = "surrogateescape"
+
+# These encodings leave some bytes undefined. The server stores such a byte and then refuses to
+# convert it, which would block a slot for good. So their text is sent as stored and decoded here.
+CODECS = {
+    "SQL_ASCII": "utf-8",
+    "LATIN3": "iso8859-3",
+    **{f"ISO_8859_{number}": f"iso8859-{number}" for number in (6, 7, 8)},
+    **{f"WIN{number}": f"cp{number}" for number in (874, *range(1250, 1259))},
+}
 
 Convert = Callable[[Values], None]
 
@@ -36,6 +45,22 @@ def converter(columns: Iterable[tuple[str, int]]) -> Convert:
     return partial(_convert, loaders)
 
 
+def recoding(codec: str, then: Convert | None) -> Convert | None:
+    """Return a function that corrects a row that was read as UTF-8, and passes it to `then`.
+
+    Reading as UTF-8 loses no byte, and correcting afterwards costs other databases nothing.
+    """
+
+    def recode(row: Values) -> None:
+        for name, text in row.items():
+            if text is not None and not text.isascii():
+                row[name] = text.encode("utf-8", ERRORS).decode(codec, ERRORS)
+        if then is not None:
+            then(row)
+
+    return then if codec == "utf-8" else recode
+
+
 def _convert(loaders: Iterable[tuple[str, Callable[[Buffer], Any]]], row: Values) -> None:
     for name, load in loaders:
         if (text := row.get(name)) is not None:
@@ -48,7 +73,9 @@ def _convert(loaders: Iterable[tuple[str, Callable[[Buffer], Any]]], row: Values
 def builtin_oid(name: str) -> int | None:
     """Return the OID of the `pg_catalog` type with this internal name, if psycopg knows it."""
     with suppress(KeyError):
-        info = psycopg.postgres.types[name.removeprefix("_")]
+        element = name.removeprefix("_")
+        # psycopg knows the one-byte type by its name in SQL, which has quotes.
+        info = psycopg.postgres.types['"char"' if element == "char" else element]
         return info.array_oid if name.startswith("_") else info.oid
     return None
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import psycopg
 import trio
 
-from ...cdc import LSN, PositionLostError
 from .._catalog.queries import query, require_logical, require_version, version_of
+from .._pgoutput.values import CODECS
 from .._wire.connect import Connector
 from .._wire.link import Link
+from .history import History
 
 CLEANUP_TIMEOUT = 5.0
 _DEFAULT_SENDER_TIMEOUT = 60.0
@@ -29,16 +30,16 @@ _PINNED = {
     "statement_timeout": "0",
     "lock_timeout": "0",
     "idle_in_transaction_session_timeout": "0",
+    "tcp_user_timeout": "0",  # This also counts the time for which a client does not read.
     # The server should free a vanished loader's slot and locks within a minute.
     "tcp_keepalives_idle": "30",
     "tcp_keepalives_interval": "10",
     "tcp_keepalives_count": "3",
 }
 
-_SETTINGS = """
-SELECT setting::int / 1000.0::float8, pg_is_in_recovery()
-FROM pg_settings WHERE name = 'wal_sender_timeout'
-"""
+_SENDER_TIMEOUT = (
+    "SELECT setting::int / 1e3::float8 FROM pg_settings WHERE name = 'wal_sender_timeout'"
+)
 
 
 async def close(link: Link) -> None:
@@ -73,30 +74,36 @@ class ReplicationConnection:
 
     link: Link
     connector: Connector
-    system_id: str
-    timeline: int
-    wal_end: int
+    history: History
     sender_timeout: float
     """The server's `wal_sender_timeout`, or 60 if that is off. A longer silence is a dead link."""
-    is_standby: bool
+    raw_encoding: str | None
+    """The database's encoding, if its text must be sent as stored and decoded here."""
+
+    @property
+    def codec(self) -> str:
+        return CODECS[self.raw_encoding] if self.raw_encoding else "utf-8"
 
     @classmethod
-    async def open(cls, connector: Connector) -> "ReplicationConnection":
+    async def open(cls, connector: Connector, slot: str) -> "ReplicationConnection":
         async def set_up(link: Link) -> ReplicationConnection:
             require_version(link, 14, "change data capture")
             await require_logical(link)
             script = "SET idle_session_timeout = 0;"
             if version_of(link) >= 17:
                 script += "SET transaction_timeout = 0;"
-            if link.pgconn.parameter_status(b"server_encoding") == b"SQL_ASCII":
-                # The server would otherwise stop for good at a byte that is not UTF-8.
-                script += "SET client_encoding = SQL_ASCII;"
-            [(timeout, is_standby)] = await query(link, script + _SETTINGS)
-            if is_standby:
+            [(timeout,)] = await query(link, script + _SENDER_TIMEOUT)
+            history = await History.read(link, slot)
+            if history.is_standby:
                 require_version(link, 16, "decoding on a standby")
-            [(system_id, timeline, end, _)] = await query(link, "IDENTIFY_SYSTEM")
-            here, timeout = same_host(connector, link), timeout or _DEFAULT_SENDER_TIMEOUT
-            return cls(link, here, system_id, timeline, int(LSN(end)), timeout, is_standby)
+            encoding = (link.pgconn.parameter_status(b"server_encoding") or b"").decode()
+            return cls(
+                link,
+                same_host(connector, link),
+                history,
+                timeout or _DEFAULT_SENDER_TIMEOUT,
+                encoding if encoding in CODECS else None,
+            )
 
         params = connector.params | {"replication": "database"}
         return await replace(connector, params=params, settings=_PINNED).connect(set_up)
@@ -108,30 +115,6 @@ class ReplicationConnection:
             yield
             return
         raise psycopg.OperationalError(f"the server has been silent for {self.sender_timeout:g} s")
-
-    async def check_continues(self, earlier: "ReplicationConnection | None", lsn: int) -> None:
-        """Raise unless this server's log runs on from `lsn`, as read from `earlier`."""
-        if earlier is not None and earlier.system_id != self.system_id:
-            problem = "the connection now leads to another cluster"
-        elif lsn > self.wal_end:
-            problem = f"{LSN(lsn)} is beyond the server's log, which ends at {LSN(self.wal_end)}"
-        elif earlier is not None and lsn > await self._end_of(earlier.timeline, lsn):
-            problem = f"the server's history parted from the one that was read before {LSN(lsn)}"
-        else:
-            return
-        raise PositionLostError(
-            f"cannot resume: {problem}. Check the connection string; after a restore or a "
-            "failover that lost data, drop the slot and load again with snapshot=True"
-        )
-
-    async def _end_of(self, timeline: int, lsn: int) -> int:
-        if timeline >= self.timeline:
-            return lsn if timeline == self.timeline else 0
-        [(_, history)] = await query(self.link, f"TIMELINE_HISTORY {self.timeline:d}")
-        for fields in map(str.split, history.splitlines()):
-            if fields[:1] == [str(timeline)]:
-                return LSN(fields[1])
-        return 0
 
 
 def is_transient(error: BaseException) -> bool:

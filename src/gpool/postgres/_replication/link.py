@@ -21,9 +21,11 @@ import trio
 from psycopg import errors, pq
 from psycopg.pq.abc import PGresult
 
-from ...cdc import LSN
+from ..._fork import ForkGuard
+from ...cdc import LSN, DecodeError
 from ...cdc._acks import AckTracker
 from .._catalog import publications, slots
+from .._catalog.queries import query
 from .._pgoutput.sequencer import EPOCH, Sequencer
 from .._sql.names import quote
 from .._wire.link import check
@@ -47,15 +49,16 @@ class ReplicationLink:
         config: Config,
         sequencer: Sequencer,
         acks: AckTracker,
+        fork_guard: ForkGuard,
     ) -> None:
         self.confirmed = 0
-        self.has_answered = False
         self.report_interval = min(config.standby_interval, connection.sender_timeout / 3)
         self._connection = connection
         self._link = connection.link
         self._config = config
         self._sequencer = sequencer
         self._acks = acks
+        self._fork_guard = fork_guard
         self._silent_ticks: int | None = None  # `None` unless the pump is waiting for input.
         self._drop_reason: str | None = None
         self._publication_missing = False
@@ -73,7 +76,9 @@ class ReplicationLink:
         self._link.on_notice = self._notice
         with self._connection.expecting_answers():
             try:
-                await self._link.execute(command.encode())
+                if encoding := self._connection.raw_encoding:
+                    await query(self._link, "SET client_encoding = {}", encoding)
+                await self._link.execute(command.encode(self._connection.codec))
             except errors.ObjectInUse:
                 raise slots.in_use(config.slot, None) from None
             except (errors.UndefinedObject, errors.ObjectNotInPrerequisiteState) as error:
@@ -89,6 +94,8 @@ class ReplicationLink:
 
         Returns 0 if no whole frame is left, -1 if the stream is over, and otherwise more than 0.
         """
+        if self._fork_guard.forked:  # Reading would take frames away from the parent.
+            self._fork_guard.check()
         if self._drop_reason:
             raise psycopg.OperationalError(self._drop_reason)
         sequencer, get = self._sequencer, self._link.pgconn.get_copy_data
@@ -108,7 +115,6 @@ class ReplicationLink:
                 self._link.pgconn.consume_input()
             else:
                 break
-            self.has_answered = True
         return size
 
     async def wait_for_input(self) -> None:
@@ -136,11 +142,17 @@ class ReplicationLink:
             raise publications.missing_in_the_past(self._config.publication) from error
         except (errors.ObjectNotInPrerequisiteState, errors.UndefinedFile) as error:
             raise slots.lost(self._config.slot, "can no longer be read") from error
+        except (errors.UntranslatableCharacter, errors.CharacterNotInRepertoire) as error:
+            raise DecodeError(
+                f"the server cannot convert a change to UTF-8: {error.diag.message_primary}. The "
+                "slot cannot be read past it. Correct or delete that row, then drop the slot and "
+                "load again with snapshot=True"
+            ) from error
         raise psycopg.OperationalError("the server ended the stream")
 
     def report(self, *, ask_for_reply: bool = False) -> None:
         """Confirm what is done. If the link is broken, the next read will find that out."""
-        done = self._acks.position[0]
+        done = self._acks.confirmable
         if self._send(max(done, self._sequencer.received), done, ask_for_reply):
             self.confirmed = done
 
@@ -153,6 +165,8 @@ class ReplicationLink:
             self._send(self._sequencer.received, 0, False)
 
     def _send(self, write: int, flush: int, ask_for_reply: bool) -> bool:
+        if self._fork_guard.forked:
+            return False
         with suppress(psycopg.OperationalError):
             now, pgconn = time.time_ns() // 1000 - EPOCH, self._link.pgconn
             pgconn.put_copy_data(_status_report(b"r", write, flush, flush, now, ask_for_reply))

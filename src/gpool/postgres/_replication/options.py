@@ -7,12 +7,16 @@ from typing import Any, TypedDict
 
 from ... import _options
 from ..._errors import InvalidConfigError
+from ..._instrument import Instrument
+from ..._observers import check_instruments
 from ...cdc import LSN, NoTablesError, Position
+from ...cdc._checkpoint import Checkpoint
 from ...cdc._position import NOWHERE, At
 from .._catalog.publications import OPERATIONS
 from .._sql.names import Table, TableName, check_name
 from .._wire import conninfo as conninfos
 from .._wire.connect import Connector
+from .history import Origin
 
 # Outside a stream a link may rightly be silent for hours (a load, a wait for a lock or for
 # a new slot), so TCP has to tell that the server has vanished. This takes it a minute.
@@ -44,6 +48,7 @@ class SubscriberOptions(TypedDict, total=False):
     control_conninfo: str | None
     connect_timeout: float | None
     before_connect: Callable[[dict[str, str]], Awaitable[None]] | None
+    instruments: Iterable[Instrument]
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class Config:
     messages: bool
     reconnect_timeout: float
     failover: bool
+    instruments: tuple[Instrument, ...]
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class Request:
     """The arguments of one `subscribe()`."""
 
     after: At  # NOWHERE leaves it to the slot.
+    origin: Origin | None  # Only a checkpoint has one.
     snapshot: bool
     manual_ack: bool
     heartbeats: bool
@@ -89,9 +96,9 @@ def read_options(conninfo: str, options: dict[str, Any]) -> Config:
         if "connect_timeout" in options:
             timeout = _options.seconds("connect_timeout", options["connect_timeout"])
         hook = _options.hook("before_connect", options.get("before_connect"))
-        params = _DEFAULT_PARAMS | conninfos.parse(string, option)
+        params = conninfos.parse(string, option)
         params.pop("replication", None)  # Each link says for itself what it is.
-        return Connector(params, timeout, hook)
+        return Connector(params, timeout, hook, defaults=_DEFAULT_PARAMS)
 
     source, control = connector(conninfo, "conninfo"), options.get("control_conninfo")
     config = Config(
@@ -112,6 +119,7 @@ def read_options(conninfo: str, options: dict[str, Any]) -> Config:
             "reconnect_timeout", options.get("reconnect_timeout", 120), zero=True
         ),
         failover=flag("failover"),
+        instruments=tuple(check_instruments(options.get("instruments", ()))),
     )
     if config.create_publication and not config.tables:
         raise NoTablesError("create_publication needs tables, for example tables=['public.users']")
@@ -119,17 +127,26 @@ def read_options(conninfo: str, options: dict[str, Any]) -> Config:
 
 
 def read_request(config: Config, after: object, **flags: object) -> Request:
-    if isinstance(after, str):
-        after = Position.parse(after)
-    if after is not None and not isinstance(after, Position):
-        raise InvalidConfigError(
-            f"after must be an event's position, its str, or None, not {after!r:.80}"
-        )
-    at = (int(after.lsn), after.index) if after else NOWHERE
+    at, origin = _read_after(after)
     if config.start_lsn and at != NOWHERE:
         raise InvalidConfigError("give start_lsn or after, not both; after is the exact one")
     checked = {name: _options.flag(name, value) for name, value in flags.items()}
-    return Request(max(at, (config.start_lsn, 0)), **checked)
+    return Request(max(at, (config.start_lsn, 0)), origin, **checked)
+
+
+def _read_after(after: object) -> tuple[At, Origin | None]:
+    if isinstance(after, str):
+        if not re.fullmatch(r"[\s0-9A-Fa-f/:]*", after):
+            checkpoint = Checkpoint.parse(after)
+            return checkpoint.at, Origin.of(checkpoint)
+        after = Position.parse(after)
+    if after is None:
+        return NOWHERE, None
+    if isinstance(after, Position):
+        return (int(after.lsn), after.index), None
+    raise InvalidConfigError(
+        f"after must be an event's checkpoint, its position, or None, not {after!r:.80}"
+    )
 
 
 def slot_name(name: object) -> str:

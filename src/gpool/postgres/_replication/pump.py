@@ -13,6 +13,7 @@ Invariants:
 
 import math
 import secrets
+from contextlib import suppress
 from typing import NoReturn
 
 import trio
@@ -21,12 +22,14 @@ from ..._nursery import open_background
 from ...cdc import Op
 from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._event import new_mark
+from .._catalog import publications
 from .._pgoutput.sequencer import Sequencer
-from .._wire.connect import ConnectError
-from .connection import ReplicationConnection, close, ordinary_link
+from .connection import ReplicationConnection, close
 from .link import ReplicationLink
 from .loads import Loads
 from .options import Config
+from .outage import Outage
+from .shutdown import is_shutting_down
 from .snapshot import Snapshot, StartOver
 
 _PROBE_PERIOD = 3.0
@@ -39,12 +42,19 @@ class Pump:
         config: Config,
         buffer: EventBuffer,
         loads: Loads,
+        outage: Outage,
         *,
         heartbeats: bool,
     ) -> None:
-        self.sequencer = Sequencer(buffer.acks.latest, typed=config.typed, messages=config.messages)
-        self.link = ReplicationLink(connection, config, self.sequencer, buffer.acks)
+        self.sequencer = Sequencer(
+            buffer.acks.latest, typed=config.typed, messages=config.messages, codec=connection.codec
+        )
+        self.link = ReplicationLink(
+            connection, config, self.sequencer, buffer.acks, buffer.fork_guard
+        )
+        self.history = connection.history
         self._connection = connection
+        self._outage = outage
         self._config = config
         self._buffer = buffer
         self._loads = loads
@@ -55,9 +65,10 @@ class Pump:
         async with open_background() as background:
             background.start_soon(self._keep_time)
             background.start_soon(self._watch_for_shutdown)
+            background.start_soon(self._watch_for_promotion)
             self.link.report(ask_for_reply=True)
             while True:
-                self.sequencer.pause_at(self._next_pause() if self._loads.requested else math.inf)
+                self.sequencer.pause_at(self._next_pause() if self._loads.is_due else math.inf)
                 await self._read_until_paused()
                 self._loading = True
                 try:
@@ -83,12 +94,12 @@ class Pump:
     async def _read_until_paused(self) -> None:
         link, sequencer, buffer = self.link, self.sequencer, self._buffer
         if sequencer.paused_on is not None:
-            await buffer.wait_for_room()
+            await self._wait_for_room()
             sequencer.resume()
             self._deliver()
         while sequencer.paused_on is None:
             if buffer.full:
-                await buffer.wait_for_room()
+                await self._wait_for_room()
             try:
                 status = link.receive(buffer.capacity - buffer.count, MAX_BYTES - buffer.size)
             finally:
@@ -98,6 +109,10 @@ class Pump:
             elif status < 0:
                 await link.raise_ending()
 
+    async def _wait_for_room(self) -> None:
+        with self._outage.paused():
+            await self._buffer.wait_for_room()
+
     def _deliver(self) -> None:
         sequencer = self.sequencer
         if sequencer.events:
@@ -105,22 +120,34 @@ class Pump:
             if self._loads.unfinished:
                 events = self._loads.between_tries(events)
             self._buffer.put(events)
-        if not self._heartbeats:
+        if not (self._heartbeats or self._loads.unfinished):
             self._buffer.acks.advance((sequencer.reached, 0))
         if sequencer.take_reply_request():
             self.link.reply()
+        if self._outage.ongoing:
+            self.note_progress()
+
+    def note_progress(self) -> None:
+        # While a load is waiting, it is the load that has to get further.
+        if not self._loads.is_due:
+            reached = self.sequencer.reached
+            self._outage.stream_reached(max(self._buffer.acks.latest, (reached, 0)))
+            if reached >= self._connection.history.end:
+                self._outage.end()
 
     async def _load_requested(self) -> None:
-        tables = self._loads.requested.copy()
         slot = f"{self._config.slot[:40]}_load_{secrets.token_hex(8)}"
-        connection = await ReplicationConnection.open(self._connection.connector)
+        connection = await ReplicationConnection.open(self._connection.connector, self._config.slot)
         try:
-            snapshot = await Snapshot.take(connection, self._config, slot, tables)
+            with connection.expecting_answers():
+                published = await publications.published(connection.link, self._config.publication)
+            wanted = self._loads.take_up(published)
+            snapshot = await Snapshot.take(connection, self._config, slot, wanted)
+            self._loads.check_found({table.oid for table in snapshot.tables})
             self.sequencer.pause_at(snapshot.lsn)
             self.link.report(ask_for_reply=True)
             await self._read_until_paused()
             await snapshot.read_into(self._buffer, self._loads)
-            self._loads.requests_served(len(tables))
         finally:
             await close(connection.link)  # noqa: ASYNC102 - shields itself
 
@@ -151,11 +178,21 @@ class Pump:
         """
         while not self._connection.link.broken:
             await trio.sleep(min(_PROBE_PERIOD, max(self.link.report_interval, 0.5)))
-            if self._buffer.full:
-                try:
-                    async with ordinary_link(self._connection.connector):
-                        pass
-                except ConnectError as error:
-                    self.link.drop(f"the server seems to be stopping: {error}")
-                except Exception:  # The user's hook failed, which says nothing about the server.
-                    continue
+            if self._buffer.full and await is_shutting_down(self._connection.connector):
+                self.link.drop("the server is shutting down")
+
+    async def _watch_for_promotion(self) -> None:
+        """Keep checkpoints on the right timeline, which a standby can change under this link."""
+        seen = 0
+        while self.history.is_standby:
+            await trio.sleep(max(self.link.report_interval, 0.5))
+            if (received := self.sequencer.received) == seen:
+                continue
+            with suppress(Exception):  # The server may be full, or the user's hook may fail.
+                probe = await ReplicationConnection.open(
+                    self._connection.connector, self._config.slot
+                )
+                await close(probe.link)
+                if probe.history.started == self.history.started:
+                    self.history, seen = probe.history, received
+                    self._buffer.acks.set_history(self.history)

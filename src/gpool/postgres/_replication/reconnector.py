@@ -7,10 +7,10 @@ Invariants:
 - The slot is created only before anything has been read from it. After a first load, it is
   created only once the consumer has done the whole load.
 - The only position ever confirmed is the one that the `AckTracker` gives.
+- A link that streams has looked up no table or publication by name or OID. The server would
+  keep that answer in its caches, and decode old changes as if they had been made today.
 """
 
-import math
-import random
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -19,6 +19,8 @@ import psycopg
 import trio
 
 from ..._errors import Error
+from ..._instrument import StreamReconnected
+from ..._observers import Observers
 from ...cdc import LSN, Op, PositionLostError, SlotInUseError, StreamStatistics
 from ...cdc._buffer import EventBuffer
 from ...cdc._event import new_mark
@@ -27,16 +29,22 @@ from .._catalog import identity, publications, slots
 from .._catalog.queries import query, require_version
 from .._sql.names import Table, TableName, quote
 from .._wire.connect import ConnectError
-from .connection import CLEANUP_TIMEOUT, ReplicationConnection, close, is_transient
+from .connection import CLEANUP_TIMEOUT, ReplicationConnection, close, is_transient, ordinary_link
+from .history import History, NotReadyError
 from .loads import Loads
 from .options import Config, Request
+from .outage import Outage
 from .pump import Pump
 from .snapshot import Snapshot, StartOver, first_load_slot
 
 
 class Reconnector:
     def __init__(
-        self, config: Config, request: Request, resolve: Callable[[Table], TableName]
+        self,
+        config: Config,
+        request: Request,
+        resolve: Callable[[Table], tuple[TableName, int | None]],
+        observers: Observers,
     ) -> None:
         self.buffer = EventBuffer(config.buffer)
         self._scope = trio.CancelScope()
@@ -44,13 +52,16 @@ class Reconnector:
         self._config = config
         self._request = request
         self._resolve = resolve
+        self._observers = observers
         self._acks = self.buffer.acks
-        self._loads = Loads()
+        self._outage = Outage(config.reconnect_timeout)
+        self._loads = Loads(config.slot, self._acks, self._outage, observers)
         self._started = trio.Event()
         self._start_error: Exception | None = None
         self._connection: ReplicationConnection | None = None
-        # The last connection whose server was found to continue this stream.
-        self._known: ReplicationConnection | None = None
+        self._has_connected = False
+        # The log of the last server that was found to continue this stream.
+        self._history: History | None = None
         self._pump: Pump | None = None
         # A first load that has been read to its end, and whose slot is not created yet.
         self._awaiting_slot: Snapshot | None = None
@@ -59,7 +70,7 @@ class Reconnector:
         self._confirmed = 0  # What the server has been told.
         self._received = 0
         self._reconnects = 0
-        self._outage_began = math.inf
+        self._lost_link: tuple[Exception, float] | None = None  # Why and when, until replaced.
 
     async def wait_until_started(self) -> None:
         await self._started.wait()
@@ -99,7 +110,7 @@ class Reconnector:
         await trio.lowlevel.checkpoint_if_cancelled()
 
     def request_snapshot(self, tables: tuple[Table, ...]) -> None:
-        self._loads.request([self._resolve(table) for table in tables])
+        self._loads.request(dict(map(self._resolve, tables)))
         if self._pump is not None:
             self._pump.load_was_requested()
 
@@ -121,8 +132,7 @@ class Reconnector:
         if self._pump is not None:
             self._confirmed = max(self._confirmed, self._pump.link.confirmed)
             self._received = max(self._received, self._pump.sequencer.received)
-            if self._pump.link.has_answered:
-                self._outage_began = math.inf
+            self._history = self._pump.history
 
     async def _keep_following(self) -> NoReturn:
         while True:
@@ -137,66 +147,91 @@ class Reconnector:
 
     async def _back_off(self, error: Exception) -> None:
         # A first connection that fails is more likely a mistake than an outage.
-        if self._known is None or not (is_transient(error) or isinstance(error, SlotInUseError)):
+        if not (self._has_connected and (is_transient(error) or isinstance(error, SlotInUseError))):
             raise error
-        self._outage_began = min(self._outage_began, trio.current_time())
-        lasted, timeout = trio.current_time() - self._outage_began, self._config.reconnect_timeout
-        if lasted >= timeout:
-            if isinstance(error, SlotInUseError):
-                raise error
-            raise ConnectError(
-                f"the stream was lost for longer than reconnect_timeout ({timeout:g} s): {error}"
-            ) from error
-        pause = min(0.05 + lasted / 2, 2) * random.uniform(0.5, 1)
-        await trio.sleep(min(pause, timeout - lasted))
+        if self._started.is_set() and self._lost_link is None:
+            self._lost_link = error, trio.current_time()
+        if await self._outage.wait_to_retry():
+            return
+        if isinstance(error, SlotInUseError):
+            raise error
+        raise ConnectError(
+            "the stream could not go on within reconnect_timeout "
+            f"({self._config.reconnect_timeout:g} s): {error}"
+        ) from error
 
-    async def _follow(self) -> NoReturn:
-        config = self._config
-        self._connection = connection = await ReplicationConnection.open(config.source)
+    async def _follow(self) -> None:
+        """Make a link, and use it either for the first load or to stream until it fails."""
+        config, heartbeats = self._config, self._request.heartbeats
+        self._connection = connection = await ReplicationConnection.open(config.source, config.slot)
+        self._has_connected = True
         with connection.expecting_answers():
-            slot = await self._check_server(connection)
-        loading = slot is None and self._request.snapshot and not self._has_slot
+            slot = await slots.find(connection.link, config.slot)
+            loading = slot is None and self._request.snapshot and not self._has_slot
+            self._check_history(connection.history, slot, loading)
+            await self._check_server(connection)
         if loading:
             await self._load(connection)
-        elif slot is None and config.create_slot and not self._has_position():
+            self._has_slot = True
+            await self._hang_up()
+            return
+        if slot is None and config.create_slot and not self._has_position():
             await slots.create(connection.link, config.slot, failover=config.failover)
         with connection.expecting_answers():
             await self._check_slot(
                 connection, slot or await slots.find(connection.link, config.slot)
             )
         pump = Pump(
-            connection, config, self.buffer, self._loads, heartbeats=self._request.heartbeats
+            connection, config, self.buffer, self._loads, self._outage, heartbeats=heartbeats
         )
         await pump.link.start()
         self._pump, self._has_slot = pump, True
-        if not self._started.is_set() and self._request.heartbeats and not self._has_position():
+        if not self._started.is_set() and heartbeats and not self._has_position():
             self.buffer.put([new_mark(Op.HEARTBEAT, self._acks.latest[0])])
-        if not loading:
-            self._mark_connected()
+        self._mark_connected()
         await pump.run()
 
-    async def _check_server(
-        self, connection: ReplicationConnection
-    ) -> slots.ReplicationSlot | None:
-        """See that the server and the publication will do, and look for the slot."""
+    def _check_history(
+        self, history: History, slot: slots.ReplicationSlot | None, loading: bool
+    ) -> None:
+        """See that this server's log goes on from where the consumer is."""
+        if history.is_standby and (
+            slot.synced if slot else self._config.failover and self._has_slot
+        ):
+            raise NotReadyError("a failover slot cannot be read until its standby is promoted")
+        if self._started.is_set() and self._history is not None:
+            history.check_continues(self._acks.latest, self._history.origin(self._acks.latest))
+        elif not loading and (slot is not None or self._request.origin is not None):
+            history.check_continues(self._request.after, self._request.origin)
+        self._history = history
+        self._acks.set_history(history)
+
+    async def _check_server(self, connection: ReplicationConnection) -> None:
+        """See that the server and the publication will do."""
         config = self._config
         if config.failover:
             require_version(connection.link, 17, "failover=True")
-        if self._started.is_set():
-            await connection.check_continues(self._known, self._acks.latest[0])
-        self._known = connection
         await publications.require(connection.link, config.publication)
         if not self._started.is_set():
-            await identity.check_old_rows(connection.link, config.publication)
-        return await slots.find(connection.link, config.slot)
+            async with ordinary_link(config.control) as link:
+                problems = await identity.find_problems(link, config.publication)
+            problems.refuse_wrong_events()
 
     def _has_position(self) -> bool:
         """Say whether the stream must continue from some position, so a new slot is a gap."""
         return self._started.is_set() or self._request.after != NOWHERE
 
     def _mark_connected(self) -> None:
-        self._reconnects += self._started.is_set()
+        if not self._started.is_set():
+            self._outage.end()  # The wait for a slot that was in use is over.
         self._started.set()
+        if self._lost_link is not None:
+            (error, when), self._lost_link = self._lost_link, None
+            self._reconnects += 1
+            record = StreamReconnected(
+                slot_name=self._config.slot, error=error, duration=trio.current_time() - when
+            )
+            self._observers.tell("stream_reconnected", record)
 
     async def _check_slot(
         self, connection: ReplicationConnection, slot: slots.ReplicationSlot | None
@@ -211,9 +246,12 @@ class Reconnector:
         if self._started.is_set():
             gap = confirmed > self._acks.latest[0]
         else:
-            await connection.check_continues(None, after[0])
             gap = self._request.heartbeats and after != NOWHERE and confirmed > after[0]
             self._acks.start_at(max(after, (confirmed, 0)))
+            if (origin := self._request.origin) and origin.hold.tables:
+                async with ordinary_link(self._config.control) as link:
+                    published = await publications.published(link, self._config.publication)
+                self._loads.resume(origin.hold, published)
         if gap:
             raise PositionLostError(
                 f"the slot {slot.name!r} has moved on to {LSN(confirmed)}, past changes that "
@@ -221,7 +259,7 @@ class Reconnector:
                 "load again with snapshot=True"
             )
         self._slot_lsn, self._confirmed = confirmed, max(self._confirmed, confirmed)
-        if self._config.failover and not slot.failover and not connection.is_standby:
+        if self._config.failover and not slot.failover and not connection.history.is_standby:
             await query(
                 connection.link, f"ALTER_REPLICATION_SLOT {quote(slot.name)} (FAILOVER true)"
             )
@@ -237,7 +275,6 @@ class Reconnector:
             if not self._started.is_set():
                 self._acks.start_at(NOWHERE)
             self._mark_connected()
-            self._outage_began = math.inf
             await snapshot.read_into(self.buffer, self._loads)
             self._awaiting_slot = snapshot
             await self._acks.wait_until_all_done()
@@ -252,6 +289,8 @@ class Reconnector:
 
     async def _confirm_last(self) -> None:
         """Do what can be done to spare the next consumer a repeat."""
+        if self.buffer.fork_guard.forked:
+            return  # The link and the slot are the parent's.
         with suppress(psycopg.Error, Error):
             if self._awaiting_slot is not None and self._acks.all_done:
                 await self._awaiting_slot.keep_slot(self._config.slot)
@@ -261,13 +300,15 @@ class Reconnector:
                     return
         # The link is dead, or deep in a transaction and not listening.
         await self._hang_up()
-        if self._has_slot and (done := self._acks.position[0]) > self._slot_lsn:
+        done, known = self._acks.confirmable, self._history
+        if self._has_slot and known is not None and done > self._slot_lsn:
             # No error here, not even a hook's, should replace the outcome of the user's block.
             with suppress(Exception):
                 self._connection = connection = await ReplicationConnection.open(
-                    self._config.source
+                    self._config.source, self._config.slot
                 )
-                await connection.check_continues(self._known, done)
+                at = self._acks.position
+                connection.history.check_continues(at, known.origin(at))
                 slot = await slots.find(connection.link, self._config.slot)
                 if slot is not None and slot.is_ours and slot.status.confirmed_lsn < done:
                     await slots.advance(connection.link, slot.name, done)
@@ -275,6 +316,8 @@ class Reconnector:
 
     async def _hang_up(self) -> None:
         self._note_progress()
+        if self._pump is not None:
+            self._pump.note_progress()
         connection, self._connection, self._pump, self._awaiting_slot = (
             self._connection,
             None,

@@ -13,8 +13,8 @@ Invariants:
 
 import hashlib
 import json
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -26,10 +26,10 @@ from ...cdc import LSN, Event, Op
 from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._event import Subject, Values, new_event, new_mark
 from .._catalog import slots, tables
-from .._catalog.queries import query
+from .._catalog.queries import literal, query
 from .._catalog.tables import PublishedTable
-from .._pgoutput.values import Convert, converter, split_copy_line
-from .._sql.names import TableName, quote
+from .._pgoutput.values import Convert, converter, recoding, split_copy_line
+from .._sql.names import quote
 from .._wire.link import Link, check
 from .connection import ReplicationConnection, ordinary_link
 from .loads import Loads
@@ -54,13 +54,27 @@ def first_load_slot(slot: str) -> str:
     return f"{slot[:40]}_load_{hashlib.sha256(slot.encode()).hexdigest()[:16]}"
 
 
+@contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName):
+        raise StartOver from None
+    except errors.InsufficientPrivilege as error:
+        error.add_note(
+            "A load needs USAGE on the schema, SELECT on each column that is published or in a "
+            "row filter, and BYPASSRLS under row security."
+        )
+        raise
+
+
 @dataclass
 class Snapshot:
     connection: ReplicationConnection
     slot: str
     lsn: int
     typed: bool
-    tables: dict[TableName, PublishedTable] = field(repr=False)
+    tables: list[PublishedTable] = field(repr=False)
 
     @property
     def link(self) -> Link:
@@ -72,60 +86,83 @@ class Snapshot:
         connection: ReplicationConnection,
         config: Config,
         slot: str,
-        only: Collection[TableName] = (),
+        only: Collection[int] | None = None,
     ) -> "Snapshot":
         """Take the snapshot and lock the tables. After an error, the link is of no more use."""
         link = connection.link
-        try:
-            wanted = await tables.describe(link, config.publication, only)
-            await query(link, "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
-            create = f"CREATE_REPLICATION_SLOT {quote(slot)} TEMPORARY LOGICAL pgoutput"
-            with slots.explaining_limit():
-                [(_, lsn, _, _)] = await query(link, f"{create} USE_SNAPSHOT")
-            for table in wanted.values():
-                await query(link, f"LOCK TABLE {table.source} IN ACCESS SHARE MODE")
-            # A table that was rewritten after the snapshot reads as empty, and publications
-            # ignore snapshots too. So see that nothing changed before the locks were granted.
-            if await tables.describe(link, config.publication, only) != wanted:
-                raise StartOver
-            for table in wanted.values():
-                # A missing privilege should fail the load now, and not hours into it.
-                await query(link, f"{table.select} LIMIT 0")
-        except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName):
-            raise StartOver from None
-        except errors.InsufficientPrivilege as error:
-            error.add_note("A load needs SELECT on every table, and BYPASSRLS under row security.")
-            raise
-        return cls(connection, slot, int(LSN(lsn)), config.typed, wanted)
+        wanted = await tables.describe(link, config.publication, only)
+        await query(link, "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
+        create = f"CREATE_REPLICATION_SLOT {quote(slot)} TEMPORARY LOGICAL pgoutput"
+        with slots.explaining_limit():
+            [(_, lsn, _, _)] = await query(link, f"{create} USE_SNAPSHOT")
+        snapshot = cls(connection, slot, int(LSN(lsn)), config.typed, wanted)
+        with _explaining_errors():
+            for table in wanted:
+                await snapshot._lock(table)
+        # A table that was rewritten after the snapshot reads as empty, and publications ignore
+        # snapshots too. So see that nothing changed before the locks were granted.
+        if await tables.describe(link, config.publication, only) != wanted:
+            raise StartOver
+        return snapshot
+
+    async def _lock(self, table: PublishedTable) -> None:
+        """Lock by reading no rows, which unlike `LOCK` needs only the columns' privileges.
+
+        A missing privilege thereby fails the load now, and not hours into it.
+        """
+        name = await self._live_name(table)
+        select = table.select(name)
+        # The first query has no filter, so that it locks every partition.
+        script = f"{select} LIMIT 0; {select} WHERE {table.row_filter} LIMIT 0"
+        [result, _] = await self.link.execute(script.encode())
+        found = [(result.ftable(i), result.ftablecol(i)) for i in range(result.nfields)]
+        if found != [(table.oid, number) for number in table.column_numbers]:
+            raise StartOver  # The names have come to mean other columns since the snapshot.
+
+    async def _live_name(self, table: PublishedTable) -> str:
+        with self.connection.expecting_answers():
+            name = await tables.live_name(self.link, table.oid)
+        if name is None:
+            raise StartOver
+        return name
 
     async def read_into(self, buffer: EventBuffer, loads: Loads) -> None:
         """Put the whole load into `buffer`, as one transaction."""
-        try:
-            for name, table in self.tables.items():
-                explained = await self._execute(f"EXPLAIN (FORMAT JSON) {table.select}")
-                [plan] = json.loads(explained.get_value(0, 0) or b"")
-                await buffer.wait_for_room()
-                buffer.put([new_event(Op.SNAPSHOT, table.subject, at=buffer.acks.latest)])
-                loads.table_begun(name, estimate=int(plan["Plan"]["Plan Rows"]))
-                await self._copy(table, buffer, loads)
+        with loads.trying(table.name for table in self.tables), _explaining_errors():
+            for table in self.tables:
+                await self._read_table(table, buffer, loads)
             await self._execute("COMMIT")
             await buffer.wait_for_room()
-            buffer.put([new_mark(Op.SNAPSHOT_END, self.lsn)])
             loads.completed()
-        finally:
-            loads.reading_stopped()
+            buffer.put([new_mark(Op.SNAPSHOT_END, self.lsn)])
 
-    async def _copy(self, table: PublishedTable, buffer: EventBuffer, loads: Loads) -> None:
-        link, convert = self.link, None
+    async def _read_table(self, table: PublishedTable, buffer: EventBuffer, loads: Loads) -> None:
+        await buffer.wait_for_room()
+        # A lock does not keep a table's schema from being renamed, so its name is looked up
+        # now. If the name changes hands even so, the query gives no rows and the load restarts.
+        name = await self._live_name(table)
+        is_same = f"{literal(self.link, name)}::regclass::oid = {table.oid}"
+        select = f"{table.select(name)} WHERE ({table.row_filter}) AND {is_same}"
+        explained = await self._execute(f"EXPLAIN (FORMAT JSON) {select}")
+        [plan] = json.loads(explained.get_value(0, 0) or b"")
+        await buffer.wait_for_room()
+        loads.table_begun(table.name, table.oid, estimate=int(plan["Plan"]["Plan Rows"]))
+        buffer.put([new_event(Op.SNAPSHOT, table.subject, at=buffer.acks.latest)])
+        await self._copy(select, table.subject, buffer, loads)
+        if not loads.rows and await self._live_name(table) != name:
+            raise StartOver
+
+    async def _copy(self, select: str, subject: Subject, buffer: EventBuffer, loads: Loads) -> None:
+        link, convert, encoding = self.link, None, self.connection.raw_encoding
         if self.typed:
             # Types come from a result, because that describes a domain as its base type.
-            result = await self._execute(f"{table.select} LIMIT 0")
-            columns = enumerate(table.subject.columns)
-            convert = converter((column.name, result.ftype(i)) for i, column in columns)
-        await self._execute(f"COPY ({table.select}) TO STDOUT")
+            result = await self._execute(f"{select} LIMIT 0")
+            convert = converter((c.name, result.ftype(i)) for i, c in enumerate(subject.columns))
+        convert = recoding(self.connection.codec, convert)
+        await self._execute(f"COPY ({select}) TO STDOUT (ENCODING '{encoding or 'UTF8'}')")
         while True:
             await buffer.wait_for_room()
-            events, status = self._take_rows(table.subject, convert, buffer)
+            events, status = self._take_rows(subject, convert, buffer)
             buffer.put(events)
             loads.rows_read(len(events))
             if status < 0:

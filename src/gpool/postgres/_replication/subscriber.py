@@ -1,5 +1,6 @@
 """The PostgreSQL subscriber."""
 
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar, TypeVarTuple
@@ -8,11 +9,12 @@ import psycopg
 import trio
 
 from ... import cdc
-from ..._errors import CommitUnknownError, InvalidConfigError
+from ..._errors import CommitUnknownError
 from ..._misuse import Opening
 from ..._nursery import Background, open_background
+from ..._observers import Observers
 from ...cdc._stream import BufferedStream
-from .._catalog import publications, slots
+from .._catalog import identity, publications, slots
 from .._catalog.queries import require_logical
 from .._sql import oneshot
 from .._sql.names import Table, TableName, check_name
@@ -43,6 +45,7 @@ async def _open(config: Config) -> AsyncIterator["Subscriber"]:
                 await subscriber._create_publication(config.publication, config.tables)
             else:
                 await subscriber._read_tables()
+            await subscriber._warn_of_gaps()
             yield subscriber
         finally:
             await subscriber._close()  # noqa: ASYNC102 - shields itself
@@ -58,6 +61,7 @@ class Subscriber(cdc.Subscriber):
     def __init__(self, config: Config, background: Background) -> None:
         self._config = config
         self._background = background
+        self._observers = Observers(config.instruments, background)
         self._published = publications.Published()
         self._publishing = trio.Lock()  # So that the last list read is the last list kept.
         self._reconnector: Reconnector | None = None
@@ -75,11 +79,11 @@ class Subscriber(cdc.Subscriber):
         snapshot: bool = False,
         manual_ack: bool = False,
         heartbeats: bool = False,
-    ) -> AbstractAsyncContextManager[cdc.EventStream, None]:
+    ) -> AbstractAsyncContextManager[cdc.CheckpointStream, None]:
         """Stream changes for the length of an `async with` block.
 
         Args:
-            after: Resume just after this stored position, instead of at the slot's.
+            after: Resume just after this stored checkpoint or position, instead of at the slot.
             snapshot: If the slot does not exist, load the existing rows first, then create it.
             manual_ack: Count an event as done only on `stream.ack(event)`.
             heartbeats: Deliver idle progress as events, so that a gap can be proven.
@@ -94,14 +98,16 @@ class Subscriber(cdc.Subscriber):
         return opening  # type: ignore[no-any-return]
 
     @asynccontextmanager
-    async def _stream(self, request: Request) -> AsyncIterator[cdc.EventStream]:
+    async def _stream(self, request: Request) -> AsyncIterator[cdc.CheckpointStream]:
         self._check_open()
         if self._reconnector is not None and not self._reconnector.finished.is_set():
             raise cdc.AlreadySubscribedError(
                 "this subscriber has a stream open, and a slot serves one consumer. To share "
                 "its events among tasks, use subscribe(manual_ack=True)"
             )
-        self._reconnector = reconnector = Reconnector(self._config, request, self._published_name)
+        self._reconnector = reconnector = Reconnector(
+            self._config, request, self._last_known, self._observers
+        )
         self._background.start_soon(reconnector.run, name=f"gpool stream of {self._config.slot}")
         try:
             try:
@@ -149,13 +155,28 @@ class Subscriber(cdc.Subscriber):
     def is_tracking(self, table: Table) -> bool:
         return self._published.find(TableName.parse(table)) is not None
 
-    def _published_name(self, table: Table) -> TableName:
-        if found := self._published.find(*table_names([table])):
-            return found
-        raise InvalidConfigError(
-            f"{table!r} is not among the published tables, {self.tables}: call add_tables() "
-            "first, or verify_table() if it was published from elsewhere"
-        )
+    def _last_known(self, table: Table) -> tuple[TableName, int | None]:
+        """Return a table's full name and OID if it is in the list, which may be out of date."""
+        [name] = table_names([table])
+        found = self._published.find(name)
+        return (found, self._published.names[found]) if found else (name, None)
+
+    async def _warn_of_gaps(self) -> None:
+        async def find(link: Link) -> list[str]:
+            name, listed = self._config.publication, self._config.tables
+            if not await publications.exists(link, name):
+                return []  # Subscribing says so, and other calls may be about to create it.
+            oids = set(self._published.names.values())
+            problems = await identity.find_problems(link, name)
+            return [
+                f"{table} is in `tables` and is not in the publication {name!r}, so its changes "
+                "will not arrive. Call add_tables(), or pass create_publication=True"
+                for table, related in (await publications.relatives(link, listed)).items()
+                if not related.any_in(oids)
+            ] + [*(problems.failing_writes | problems.doubts).values()]
+
+        for message in await self._call(self._config.control, find):
+            warnings.warn(message, cdc.PublicationWarning, stacklevel=2)
 
     async def verify_table(self, table: Table) -> bool:
         name = TableName.parse(table)
