@@ -35,6 +35,7 @@ nav:
       - connecting.md
       - statements.md
       - transactions.md
+      - multiplexing.md
       - bulk.md
       - listen.md
       - engine.md

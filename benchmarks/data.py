@@ -8,10 +8,12 @@ COLUMNS = ["id", "name", "email", "score", "active", "created"]
 _EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
 
 POINT = "SELECT * FROM items WHERE id = $1"
+NAMED_POINT = "SELECT * FROM items WHERE id = $id"
 RANGE = "SELECT * FROM items WHERE id >= $1 ORDER BY id LIMIT 1000"
 READ = "SELECT * FROM updated WHERE id = $1"
 UPDATE = "UPDATE updated SET score = $1 WHERE id = $2"
 INSERT = "INSERT INTO sink VALUES ($1, $2, $3, $4, $5, $6)"
+INSERT_ONE = "INSERT INTO logged (id) VALUES ($1) RETURNING id"
 
 
 def row(id: int) -> tuple[Any, ...]:
@@ -32,6 +34,7 @@ CREATE UNLOGGED TABLE sink (
     id int, name text, email text, score float8, active bool, created timestamptz);
 CREATE TABLE items (LIKE sink, PRIMARY KEY (id));
 CREATE TABLE updated (LIKE items INCLUDING ALL);
+CREATE TABLE logged (LIKE sink);
 CREATE TABLE changes (LIKE sink);
 CREATE PUBLICATION changes FOR TABLE changes WITH (publish = 'insert');
 INSERT INTO items {select(1, ITEMS)};
@@ -39,4 +42,4 @@ ANALYZE items
 """
 
 # Run before each side, so that none inherits another's dead rows.
-RESET = "TRUNCATE sink, updated; INSERT INTO updated TABLE items; ANALYZE updated"
+RESET = "TRUNCATE sink, logged, updated; INSERT INTO updated TABLE items; ANALYZE updated"

@@ -51,6 +51,9 @@ class AlikeCalls:
     def thousand(self, first: int) -> Awaitable[Any]:
         return self.pool.fetch(data.RANGE, first)
 
+    def insert(self, id: int) -> Awaitable[Any]:
+        return self.pool.fetchrow(data.INSERT_ONE, id)
+
     def insert_many(self, rows: Rows) -> Awaitable[Any]:
         return self.pool.executemany(data.INSERT, rows)
 
@@ -75,6 +78,19 @@ class Gpool(AlikeCalls, OnTrio):
 
     def copy(self, rows: Rows) -> Awaitable[Any]:
         return self.pool.copy_from("sink", data.COLUMNS, rows)
+
+
+class Multiplexed(Gpool):
+    def point(self, id: int) -> Awaitable[Any]:
+        return self.pool.multiplexed.fetchrow(data.POINT, id)
+
+    def insert(self, id: int) -> Awaitable[Any]:
+        return self.pool.multiplexed.fetchrow(data.INSERT_ONE, id)
+
+
+class Named(Gpool):
+    def point(self, id: int) -> Awaitable[Any]:
+        return self.pool.fetchrow(data.NAMED_POINT, params={"id": id})
 
 
 class Asyncpg(AlikeCalls, OnUvloop):
@@ -162,6 +178,8 @@ class SqlAlchemy(OnUvloop):
 
 POOLS: dict[str, Any] = {
     "gpool": Gpool(),
+    "gpool, multiplexed": Multiplexed(),
+    "gpool, named parameters": Named(),
     "gpool with reset_query": Gpool(reset_query="DISCARD ALL"),
     "gpool through PgBouncer": Gpool(statement_cache_capacity=0),
     "tuned asyncpg": Asyncpg(tuned=True),

@@ -57,6 +57,13 @@ class Poolable(Protocol):
 C = TypeVar("C", bound=Poolable)
 
 
+class Holder(Protocol):
+    """Whoever has a lease: a task, or else something that many tasks share."""
+
+    @property
+    def name(self) -> str: ...
+
+
 @dataclass(slots=True)
 class Cleanup:
     """The one task that is pinging, cleaning or closing a connection for the pool."""
@@ -88,7 +95,7 @@ class PooledConnection(Generic[C]):
         "task",
     )
 
-    task: trio.lowlevel.Task
+    task: Holder
     leak_at: float
 
     def __init__(self, conn: C, now: float, lifetime: float) -> None:

@@ -53,9 +53,8 @@ class ConnectionSet(Generic[C]):
         self.leases: Leases[C] = Leases(config.leak_threshold, self.alarm)
         self.instruments = Instruments(config, background)
         self.live: set[PooledConnection[C]] = set()
-        self.idle: list[
-            PooledConnection[C]
-        ] = []  # Longest idle first. The last is lent, so the first ages.
+        # Longest idle first. The last is the next to be lent, so the first can grow old.
+        self.idle: list[PooledConnection[C]] = []
         self.counts: Counter[str] = Counter()
         self.changed = trio.lowlevel.ParkingLot()  # Woken as a connect or a close ends.
         self.closed = False
@@ -134,6 +133,16 @@ class ConnectionSet(Generic[C]):
                 bisect.insort(self.idle, pooled, key=lambda each: each.since)
             return True
         return False
+
+    def wants_back(self, pooled: PooledConnection[C], now: float) -> bool:
+        """Whether a lent connection would be closed if it were released now."""
+        return (
+            self.closed
+            or pooled.evicted
+            or now >= pooled.expires_at
+            or len(self.live) > self.config.max_conns
+            or pooled.conn.worn_out
+        )
 
     def balance(self) -> None:
         """After any change but a plain hand-over: serve who can be, and provide for the rest."""
@@ -280,7 +289,7 @@ class ConnectionSet(Generic[C]):
         self._start_cleanup(pooled, job)
 
     def _start_cleanup(self, pooled: PooledConnection[C], job: _Job[C] | None) -> Cleanup:
-        """A cleanup that is already under way sees the pooled's new state at its next step."""
+        """A cleanup that is already under way sees the connection's new state at its next step."""
         if pooled.cleanup is None:
             pooled.cleanup = Cleanup()
             self._background.start_soon(

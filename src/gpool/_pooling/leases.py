@@ -7,15 +7,16 @@ from typing import Generic
 from trio.lowlevel import Task
 
 from .._statistics import LeaseInfo
-from .connection import C, PooledConnection
+from .connection import C, Holder, PooledConnection
 from .timing import Alarm
 
 
 class Leases(Generic[C]):
     def __init__(self, leak_threshold: float, alarm: Alarm) -> None:
         self.lent: dict[PooledConnection[C], None] = {}  # Oldest first.
-        self.held_by: dict[Task, int] = {}
+        self.held_by: dict[Holder, int] = {}
         self.count = 0
+        self._first_holders: dict[PooledConnection[C], Holder] = {}  # Of leases that changed hands.
         self._leak_threshold = leak_threshold
         self._alarm = alarm
         self._time_held = 0.0
@@ -37,16 +38,32 @@ class Leases(Generic[C]):
         del self.lent[pooled]
         if (held := self.held_by.pop(pooled.task)) > 1:
             self.held_by[pooled.task] = held - 1
+        if self._first_holders:
+            self._first_holders.pop(pooled, None)
         self._time_held += now - pooled.since
         self._sum_of_starts = self._sum_of_starts - pooled.since if self.lent else 0.0
 
     def assign(self, pooled: PooledConnection[C], task: Task) -> None:
         """A lease belongs to the task that last used it."""
         if pooled in self.lent and pooled.task is not task:
-            if (held := self.held_by.pop(pooled.task)) > 1:
-                self.held_by[pooled.task] = held - 1
-            self.held_by[task] = self.held_by.get(task, 0) + 1
-            pooled.task = task
+            self._first_holders.setdefault(pooled, pooled.task)
+            self.give(pooled, task)
+
+    def give(self, pooled: PooledConnection[C], holder: Holder) -> None:
+        """Pass a lease on for good."""
+        if (held := self.held_by.pop(pooled.task)) > 1:
+            self.held_by[pooled.task] = held - 1
+        self.held_by[holder] = self.held_by.get(holder, 0) + 1
+        pooled.task = holder
+
+    def encloses(self, task: Task) -> bool:
+        """Whether `task`, or one that it runs under, has taken or is using a present lease."""
+        held_by, first = self.held_by, self._first_holders
+        while task not in held_by and not (first and task in first.values()):
+            if (nursery := task.parent_nursery) is None:
+                return False
+            task = nursery.parent_task
+        return True
 
     def exempt(self, pooled: PooledConnection[C]) -> None:
         """Give no leak warning for this lease, which is meant to be long."""

@@ -64,24 +64,29 @@ class Lender(Generic[C]):
                 self._report_acquired(pooled, 0.0)
         return pooled
 
-    async def wait(self, head_start: HeadStart = None) -> PooledConnection[C]:
-        """Queue for a connection, straight after `take` has found none."""
+    async def wait(
+        self, head_start: HeadStart = None, since: float | None = None
+    ) -> PooledConnection[C]:
+        """Queue for a connection, straight after `take` has found none.
+
+        `since` is for a caller who has waited before, and makes that count as part of this wait.
+        """
         config, leases, task = self.config, self.leases, current_task()
         holds_a_lease = task in leases.held_by
         if holds_a_lease and (deadlock := self.connections.deadlock(task)):
             raise deadlock
         if config.max_waiting != math.inf:
             self._check_queue_length()
-        started = self.now()
+        started = self.now() if since is None else since
         abort = self._waiters.add(task, holds_a_lease, head_start)
         if len(leases.lent) < config.max_conns:
-            self.connections.provide(started)
+            self.connections.provide(self.now())
         got: PooledConnection[C] | Failure
         try:
             if config.acquire_timeout == math.inf:
                 got = await wait_task_rescheduled(abort)
             else:
-                with trio.move_on_after(self._time_to_wait()) as scope:
+                with trio.move_on_at(started + self._time_to_wait()) as scope:
                     got = await wait_task_rescheduled(abort)
                 if scope.cancelled_caught:
                     raise self._timeout_error()

@@ -66,6 +66,13 @@ class Waiters:
         trio.lowlevel.reschedule(task, outcome.Value(value))
         return task
 
+    def fail_one(self, task: Task, error: Exception) -> bool:
+        """Say whether `task`, which holds no lease, was still waiting."""
+        if waiting := task in self.others:
+            del self.others[task]
+            trio.lowlevel.reschedule(task, outcome.Value(Failure(error)))
+        return waiting
+
     def fail_all(self, error: Exception) -> None:
         failure = Failure(error)
         while self.wake_first(failure):

@@ -10,7 +10,7 @@ from .._values.results import all_rows, first_row, first_value
 T = TypeVar("T")
 
 
-class _RunsStatements(Protocol):
+class RunsStatements(Protocol):
     def run(self, sql: object, *args: Any) -> Awaitable[Any]: ...
 
 
@@ -18,7 +18,9 @@ class Fetching:
     """Arguments go by position for `$1`, or as `params` for `$name`."""
 
     __slots__ = ("_runner",)
-    _runner: _RunsStatements
+
+    def __init__(self, runner: RunsStatements) -> None:
+        self._runner = runner
 
     @overload
     async def fetch(

@@ -22,6 +22,8 @@ from .._session.session import PostgresSession
 from .._wire.connect import ConnectError
 from .connection import Connection
 from .executor import Executor, Transaction
+from .multiplexed import Multiplexed
+from .multiplexer import Multiplexer
 from .notifications import Notifications
 from .options import PostgresConfig
 
@@ -79,6 +81,12 @@ class Pool(Lending):
         super().__init__(client)
         self._client = client
         self._lender = client.lender
+        self._multiplexed = Multiplexed(Multiplexer(client))
+
+    @property
+    def multiplexed(self) -> Multiplexed:
+        """The faster calls for short statements that stand alone, which share connections."""
+        return self._multiplexed
 
     def __repr__(self) -> str:
         config, connections = self._lender.config, self._lender.connections

@@ -59,6 +59,7 @@ class PostgresSession(Session):
             link, self.converter, self.cache, self.effects, self.transactions, self.catch_up
         )
         self.run = self.statements.run
+        self.is_direct: bool | None = None  # No pooler is in between. `check_direct` finds out.
         self._config = config
 
     def on_notice(self, report: Callable[..., None]) -> None:
@@ -112,6 +113,12 @@ class PostgresSession(Session):
             await self.effects.refresh()
         transformer = self.converter.transformer()
         return cast(Result, await loading.load(results.summary, transformer, result, None, Row))
+
+    async def check_direct(self) -> None:
+        """A pooler has to make up the process number that it gives for cancel requests."""
+        self.pgconn.send_query(b"SELECT pg_catalog.pg_backend_pid()")
+        answer = (await self.link.collect_whole())[-1]
+        self.is_direct = answer.ntuples == 1 and answer.get_value(0, 0) == b"%d" % self.backend_pid
 
     def await_outcome(
         self, answer: Callable[[], Awaitable[T]], *, commits: bool, interrupt: bool

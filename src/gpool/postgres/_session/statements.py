@@ -29,6 +29,8 @@ from .expected_types import ExpectedTypes
 from .failures import SUCCEEDED, failure, was_stale
 from .loading import ROWS_PER_SLICE
 
+Bound = tuple[Statement, Values, Any]  # The last is the values' formats.
+
 
 class Statements:
     def __init__(
@@ -114,7 +116,22 @@ class Statements:
         except Exception:  # Nothing was sent. `run` will meet the same error, and raise it.
             return
 
-    async def bind(self, sql: str, args: Any) -> tuple[Statement, Values, Any]:
+    def bind_now(self, sql: str, args: Any, prepare: bool) -> Bound | None:
+        """Return a statement that is ready, or `None` if the server must be asked first."""
+        if self._effects.settings_stale:
+            return None
+        if type(args) is not tuple:
+            sql, args = placeholders.by_position(sql, args)
+        transformer = self._converter.transformer()
+        values, types, formats, containers = arguments.dump(transformer, args)
+        statement = self._cache.get(sql, types, prepare)
+        if containers or statement.ready_for is not transformer:
+            if self.needs_describing(statement, containers):
+                return None
+            statement = self.make_ready_now(statement, args, values, containers)
+        return statement, values, formats
+
+    async def bind(self, sql: str, args: Any) -> Bound:
         """Return an unnamed statement that is ready, with its values and their formats."""
         if type(args) is not tuple:
             sql, args = placeholders.by_position(sql, args)
@@ -122,7 +139,8 @@ class Statements:
         statement = self._cache.get(sql, types, prepare=False)
         return await self.make_ready(statement, args, values, containers), values, formats
 
-    def send(self, statement: Statement, values: Values, formats: Any) -> None:
+    def send(self, statement: Statement, values: Values, formats: Any) -> int:
+        """Hand a statement to libpq, and return about how many bytes that is."""
         if statement.effects:
             self._effects.note(statement.effects)
         if statement.name:
@@ -133,6 +151,7 @@ class Statements:
             )
         if (size := sum(map(len, filter(None, values)), len(statement.text))) > HUGE:
             self._link.note_size(size)
+        return size
 
     def needs_describing(self, statement: Statement, containers: Sequence[int]) -> bool:
         """Whether `make_ready` will talk to the server."""

@@ -3,6 +3,7 @@
 Invariants:
 
 - One task drives a link at a time. Only the methods that close it may come from another.
+  The exception is a `SharedSession`, which drives libpq itself and borrows only the waits.
 - A wait can be cancelled without losing anything: what was read stays in libpq or in
   `_results`, so `collect` can be called again and `interrupt` can take over.
 - Every failure of the link itself is a `psycopg.OperationalError`.
@@ -13,6 +14,7 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import psycopg
 import trio
@@ -79,7 +81,7 @@ class Link:
         self._fd = self._sock.fileno()
         self._owner = os.getpid()
         self._results: list[PGresult] = []
-        self._sync_sent = False
+        self._syncs = 0  # Sent, and not answered yet.
         self._terminated = False
         self._heard = False
         self._poll_credit = 0
@@ -133,6 +135,15 @@ class Link:
         self._reads += 1
         self.pgconn.consume_input()
 
+    async def wait_until_ready(self, *, to_write: bool = False) -> None:
+        """Wait for the socket, and leave libpq alone: the link may have a new user by then."""
+        if self.pgconn.status == BAD:
+            raise psycopg.OperationalError("the connection is closed")
+        try:
+            await (wait_writable if to_write else wait_readable)(self._fd)
+        except trio.ClosedResourceError:
+            raise psycopg.OperationalError("the connection is closed") from None
+
     def note_size(self, size: int) -> None:
         """Record that a message of this many bytes went through libpq's buffers."""
         if size > HUGE:
@@ -176,7 +187,11 @@ class Link:
     def sync(self) -> None:
         """End the pipeline, which commits whatever is outside an explicit transaction."""
         self.pgconn.pipeline_sync()
-        self._sync_sent = True
+        self._syncs += 1
+
+    def abandon_pipeline(self, syncs: int) -> None:
+        """Leave to `interrupt` this many statements, each of which has its own Sync."""
+        self._syncs += syncs
 
     async def next_result(self) -> PGresult | None:
         """Return the next result, or `None` after a statement's last. May not checkpoint."""
@@ -212,13 +227,14 @@ class Link:
                 while pgconn.is_busy():
                     await self.read()
                 if (result := pgconn.get_result()) is None:
-                    if not self._sync_sent:
+                    if not self._syncs:
                         break
                     if pgconn.status == BAD:
                         raise psycopg.OperationalError("the connection is closed")
                 elif (status := result.status) == PIPELINE_SYNC:
-                    self._sync_sent = False
-                    pgconn.exit_pipeline_mode()
+                    self._syncs -= 1
+                    if not self._syncs:
+                        pgconn.exit_pipeline_mode()
                     break
                 else:
                     results.append(result)
@@ -255,12 +271,12 @@ class Link:
         self.pgconn.send_query(sql)
         return check(await self.collect())
 
-    async def drain(self) -> None:
+    async def drain(self, syncs_to_leave: int = 0) -> None:
         """Discard the rest of what is under way, failing an unfinished COPY FROM."""
         pgconn = self.pgconn
-        if pgconn.pipeline_status and not self._sync_sent:
+        if pgconn.pipeline_status and not self._syncs:
             self.sync()
-        while self.busy:
+        while self._syncs > syncs_to_leave if syncs_to_leave else self.busy:
             if pgconn.pipeline_status:
                 status = None
                 with suppress(CommitUnknownError):  # Whoever might care has left.
@@ -280,11 +296,14 @@ class Link:
 
     async def interrupt(self) -> None:
         """Stop what is under way and leave the link idle. If this raises, close the link."""
-        # An answer that is all but here needs no cancel.
-        with trio.move_on_after(0.001 if self._interruptible else math.inf):
-            await self.drain()
-            return
-        await cancel_until(self.pgconn.cancel_conn(), self.drain)
+        while self.busy:
+            # An answer that is all but here needs no cancel.
+            with trio.move_on_after(0.001 if self._interruptible else math.inf):
+                await self.drain()
+                return
+            # A cancel stops one statement, and the server then goes on from the next Sync.
+            drain_one = partial(self.drain, max(self._syncs - 1, 0))
+            await cancel_until(self.pgconn.cancel_conn(), drain_one)
 
     def hang_up(self) -> None:
         """Make every further use fail, but keep the socket, on which `aclose` can still wait."""

@@ -1,0 +1,205 @@
+import contextvars
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import psycopg
+import pytest
+import trio
+from psycopg.sql import SQL, Identifier
+
+import gpool
+
+from ..pool.helpers import at_rest, count
+from ..support.proxy import run_proxy
+from .helpers import ECHO, INSERT, PID, outcomes, warm
+
+
+async def crowd(tasks, fn):
+    async with trio.open_nursery() as nursery:
+        for number in range(tasks):
+            nursery.start_soon(fn, number)
+
+
+async def test_many_callers_each_get_their_own_answer_on_few_leases(pool):
+    async def ask(task):
+        for number in range(task * 100, task * 100 + 20):
+            sql = f"SELECT $1::int + {number % 7}, $2::text = ANY($3)"
+            row = await pool.multiplexed.fetchrow(sql, number, "a", ["b", "ab"[number % 2]])
+            assert row == (number + number % 7, number % 2 == 0)
+
+    await crowd(200, ask)
+    assert (await at_rest(pool)).acquire_count < 200 * 20 / 4
+
+
+@dataclass
+class Pair:
+    a: int
+    b: str
+
+
+@pytest.mark.parametrize("prepare", [True, False])
+@pytest.mark.parametrize("settings", [{}, {"extra_float_digits": 0, "DateStyle": "SQL, DMY"}])
+async def test_arguments_and_values_are_those_of_the_ordinary_calls(dsn, prepare, settings):
+    moment = datetime(2026, 2, 3, 4, 5, tzinfo=UTC)
+    calls = [
+        ("fetchrow", "SELECT $1, $2, $3, 0.1::float8 + 0.2", (1, Decimal("1.50"), moment), {}),
+        ("fetchrow", "SELECT $1::jsonb, $2::int[]", ({"a": [1]}, [1, None]), {}),
+        ("fetchrow", "SELECT $a AS a, $b AS b", (), {"params": {"a": 1, "b": "x"}, "into": Pair}),
+        ("fetchrow", "SELECT 1 WHERE false", (), {}),
+        ("fetch", "SELECT generate_series(1, $1) AS n", (3000,), {"into": dict}),
+        ("fetchval", SQL("SELECT $1 AS {}").format(Identifier("a b")), ("é",), {}),
+        ("execute", "VALUES (1), (2);", (), {}),
+    ]
+    async with gpool.open_pool(dsn, max_conns=2, settings=settings) as pool:
+        wanted = [await getattr(pool, f)(sql, *args, **more) for f, sql, args, more in calls]
+
+        async def ask(_):
+            for (f, sql, args, more), want in zip(calls, wanted, strict=True):
+                assert (
+                    await getattr(pool.multiplexed, f)(sql, *args, **more, prepare=prepare) == want
+                )
+
+        await crowd(10, ask)
+
+
+async def test_each_statement_commits_alone_and_an_error_reaches_nobody_else(single, admin):
+    await warm(single, "SELECT 1 / ($1::int - 1)")
+    calls = [(INSERT, 1), (INSERT, 1), ("SELECT 1 / ($1::int - 1)", 1), (INSERT, 2), (ECHO, 5)]
+    before = single.statistics().acquire_count
+    first, duplicate, division, other, echo = await outcomes(single, *calls)
+    assert single.statistics().acquire_count == before + 2  # The helper's, and the shared one.
+    assert isinstance(duplicate, psycopg.errors.UniqueViolation)  # It is checked at the commit.
+    assert isinstance(division, psycopg.errors.DivisionByZero)
+    assert (first, other, echo, count(admin, "items")) == (None, None, 5, 2)
+
+
+async def test_a_callers_own_mistakes_reach_nobody_else(single):
+    calls = [(ECHO, 1), (ECHO, object()), (ECHO,), ("SELECT nonsense",), (ECHO, 2)]
+    first, *errors, last = await outcomes(single, *calls)
+    assert (first, last) == (1, 2)
+    assert all(isinstance(error, psycopg.ProgrammingError) for error in errors)
+
+
+async def test_rows_are_made_in_the_callers_context(single):
+    who = contextvars.ContextVar("who")
+
+    class Tagged:
+        def __init__(self, int4):
+            self.pair = int4, who.get()
+
+    async def ask(number):
+        who.set(number)
+        assert (await single.multiplexed.fetchrow(ECHO, number, into=Tagged)).pair == (number,) * 2
+
+    await crowd(20, ask)
+
+
+@pytest.mark.parametrize(
+    ("sql", "named"),
+    [
+        *[(sql, "anything but") for sql in ["BEGIN", "/* SELECT */ start transaction", ""]],
+        *[(sql, "anything but") for sql in ["SET a.b = 1", "LISTEN a", "COPY items TO STDOUT"]],
+        *[(sql, "anything but") for sql in ["CALL f()", "DO $$ $$", "CREATE TEMP TABLE t ()"]],
+        ("SELECT 1; BEGIN", "several statements"),
+        ("SELECT set_config('a.b', '1', false)", "set_config"),
+        ("""SELECT pg_catalog."set_config" /* */ ('a.b', '1', false)""", "set_config"),
+        ("SELECT * FROM PG_ADVISORY_LOCK(1)", "pg_advisory_lock"),
+        ("VALUES (pg_try_advisory_lock_shared(1))", "pg_try_advisory_lock_shared"),
+        ("WITH a AS (SELECT 1) SELECT * INTO TEMP t FROM a", "SELECT INTO"),
+        ("UPDATE pg_catalog.pg_settings SET setting = 'UTC'", "pg_settings"),
+        (SQL("SET {} = 1").format(Identifier("a", "b")), "anything but"),
+    ],
+)
+async def test_whatever_could_change_the_session_is_refused_unsent(single, admin, sql, named):
+    async def refused():
+        with pytest.raises(psycopg.ProgrammingError, match=rf"{named}.*pool\.execute"):
+            await single.multiplexed.execute(sql)
+
+    pid = await single.multiplexed.fetchval(PID)
+    await refused()
+    assert admin.execute(f"SELECT query FROM pg_stat_activity WHERE pid = {pid}").fetchone() == (
+        PID,
+    )
+    single.resize(max_conns=2)
+    async with single.acquire():
+        await refused()
+
+
+async def test_look_alikes_are_allowed(single):
+    for sql in [
+        "(SELECT 'set_config(); BEGIN' AS into, 1 AS set_config) ; -- INTO",
+        "SELECT pg_advisory_xact_lock(7), $$ pg_advisory_lock(1) $$",
+        "WITH a AS (INSERT INTO items VALUES (1) RETURNING id) INSERT INTO items SELECT 2 FROM a",
+        "SELECT count(*) FROM pg_settings",
+    ]:
+        assert (await single.multiplexed.execute(sql)).rowcount == 1
+
+
+class Log(gpool.Instrument):
+    def __init__(self):
+        self.started, self.finished = [], []
+
+    def statement_started(self, record):
+        self.started.append(record)
+
+    def statement_finished(self, record):
+        self.finished.append(record)
+
+
+async def test_a_stale_statement_is_retried_unseen(dsn, admin):
+    admin.execute("CREATE SEQUENCE runs; CREATE TABLE t AS SELECT 1 AS a")
+    sql, log = "SELECT nextval('runs') * 0, * FROM t", Log()
+    async with gpool.open_pool(dsn, max_conns=1, instruments=[log]) as pool:
+        await warm(pool, sql)
+        admin.execute("ALTER TABLE t ADD b int DEFAULT 2")
+
+        async def ask(_):
+            assert await pool.multiplexed.fetchrow(sql) == (0, 1, 2)
+
+        await crowd(30, ask)
+    assert admin.execute("SELECT last_value FROM runs").fetchone() == (31,)
+    assert len(log.started) == 31
+    assert [(each.sql, each.error) for each in log.finished] == [(sql, None)] * 31
+
+
+async def test_instruments_see_each_statement_with_its_backend_and_error(dsn):
+    log, sql = Log(), "SELECT 1 / ($1::int + 1)"
+    async with gpool.open_pool(dsn, max_conns=1, instruments=[log]) as pool:
+        await warm(pool, sql, PID)
+        log.finished.clear()
+        pid, error = await outcomes(pool, (PID,), (sql, -1))
+    assert {(each.backend_pid, each.sql, each.error) for each in log.finished} == {
+        (pid, PID, None),
+        (pid, sql, error),
+    }
+
+
+async def test_large_values_both_ways_do_not_deadlock(proxy):
+    async with gpool.open_pool(proxy.dsn, max_conns=2) as pool:
+
+        async def ask(number):
+            for size in (3_000_000, 10, 400_000):
+                value = bytes([number]) * size
+                assert await pool.multiplexed.fetchval("SELECT $1::bytea", value) == value
+
+        await crowd(12, ask)
+
+
+async def test_a_huge_answer_retires_its_connection(single):
+    sql = "SELECT repeat('x', $1::int)"
+    await warm(single, sql)
+    assert len((await outcomes(single, (ECHO, 1), (sql, 40_000_000)))[1]) == 40_000_000
+    assert single.statistics().expired_connections == 1
+
+
+async def test_behind_pgbouncer_every_caller_gets_its_own_answer(pgbouncer):
+    with run_proxy(pgbouncer) as proxy:
+        async with gpool.open_pool(proxy.dsn, max_conns=4, statement_cache_capacity=0) as pool:
+
+            async def ask(task):
+                for number in range(task * 100, task * 100 + 10):
+                    sql = f"SELECT {number}, length($1)"
+                    assert await pool.multiplexed.fetchrow(sql, "x" * 900) == (number, 900)
+
+            await crowd(60, ask)
