@@ -9,7 +9,7 @@ SECONDS ?= 60
 ROWS ?= 10000000
 ARGS ?=
 
-.PHONY: demo test lint checks docs bench faults fuzz scale
+.PHONY: demo test lint checks docs bench bench-replicas faults fuzz scale
 
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
@@ -34,6 +34,9 @@ docs: $(VENV)/.group-docs
 bench: $(VENV)/.group-bench $(VENV)/.group-bench-no-deps
 	@scripts/install pgbouncer
 	$(WITH_SERVER) -m benchmarks $(ARGS)
+
+bench-replicas: $(VENV)/.installed
+	$(WITH_SERVER) -m benchmarks.replicas $(ARGS)
 
 faults: $(VENV)/.installed
 	@$(WITH_SERVER) -m integration.faults $(SEED) $(SECONDS)

@@ -50,6 +50,7 @@ nav:
   - In production:
       - sizing.md
       - pgbouncer.md
+      - replicas.md
       - outages.md
       - observability.md
   - Look-up:

@@ -15,15 +15,21 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
+from gpool.postgres._cluster import ClusterOptions
 from gpool.postgres._pool import PoolOptions
 from gpool.postgres._replication import SubscriberOptions
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["gpool", "gpool.cdc", "gpool.postgres", "gpool.testing"]
-OPTIONS = {"gpool.open_pool": PoolOptions, "gpool.open_subscriber": SubscriberOptions}
+OPTIONS = {
+    "gpool.open_cluster": ClusterOptions,
+    "gpool.open_pool": PoolOptions,
+    "gpool.open_subscriber": SubscriberOptions,
+}
 PROTOCOL_METHODS = {"__aiter__", "__anext__", "__getitem__", "__iter__", "__len__"}
 # Users are given these and never construct them, so their constructors are free to change.
 GIVEN = {"Connection", "Engine", "Pool", "Server", "Subscriber", "Transaction"}
+GIVEN |= {"Cluster", "Primary", "Replica"}
 
 
 def parameters(function):

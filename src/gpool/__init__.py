@@ -1,6 +1,7 @@
 """PostgreSQL connection pooling and change data capture for trio."""
 
 from ._batch import Batch
+from ._cluster import open_cluster
 from ._engine import DEFAULT, Engine, open_engine
 from ._errors import (
     CommitUnknownError,
@@ -101,6 +102,7 @@ __all__ = [
     "TransactionClosedError",
     "TransactionFinished",
     "VendorNotRegisteredError",
+    "open_cluster",
     "open_engine",
     "open_pool",
     "open_subscriber",

@@ -2,10 +2,21 @@
 
 from .._registry import register_pool, register_subscriber
 from . import _pool, _replication
+from ._cluster import Cluster, Member, Primary, Replica
 from ._pool import Connection, Multiplexed, Pool, Transaction
 from ._replication import Subscriber
 
-__all__ = ["Connection", "Multiplexed", "Pool", "Subscriber", "Transaction"]
+__all__ = [
+    "Cluster",
+    "Connection",
+    "Member",
+    "Multiplexed",
+    "Pool",
+    "Primary",
+    "Replica",
+    "Subscriber",
+    "Transaction",
+]
 
 register_pool("postgres", _pool.open_pool)
 register_subscriber("postgres", _replication.open_subscriber)

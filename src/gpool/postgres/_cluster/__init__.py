@@ -1,0 +1,11 @@
+"""A primary and its replicas: one pool for each server, and the choice between them.
+
+A `Monitor` gets a `Report` from its server twice a second. The `Topology` turns the reports
+into a primary and a rotation of replicas. A route sends each call to one of those.
+"""
+
+from .cluster import Cluster, Member, open_cluster
+from .options import ClusterOptions
+from .routes import Primary, Replica
+
+__all__ = ["Cluster", "ClusterOptions", "Member", "Primary", "Replica", "open_cluster"]
