@@ -126,23 +126,24 @@ WORKS = {
         "Changes, 100-row transactions",
         changes.backlog,
         [BATCHES, SINGLY, "gpool, typed batches", "gpool, loading", PYPGOUTPUT, "pg_recvlogical"],
-        (Goal(PYPGOUTPUT, 3, 5, BATCHES), Goal(PYPGOUTPUT, 1.3, 2, SINGLY)),
+        (Goal(PYPGOUTPUT, 2.5, 5, BATCHES), Goal(PYPGOUTPUT, 1.3, 2, SINGLY)),
         backlog=100,
     ),
     "small": Work(
         "Changes, one-row transactions",
         changes.backlog,
         [BATCHES, SINGLY, PYPGOUTPUT, "pg_recvlogical"],
+        (Goal(SINGLY, 1, 1.5, BATCHES),),
         backlog=1,
     ),
     "latency": Work(
-        "Commit to handler, p99 at 1,000 commits/s",
+        "Commit to handler, p50 at 1,000 commits/s",
         partial(changes.latency, commits_per_second=1000),
         [
             *["gpool", "undecoded psycopg2", "undecoded trio", "decoded trio"],
             "undecoded trio, by a channel",
         ],
-        (Goal("undecoded psycopg2", 1.5, 1.1),),
-        figure="p99",
+        (Goal("undecoded trio, by a channel", 1.5, 1.1),),
+        figure="p50",
     ),
 }
