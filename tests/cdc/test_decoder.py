@@ -37,7 +37,7 @@ def sent(columns, values):
 
 def knowing(columns, *, typed=False):
     decoder = Decoder(typed=typed)
-    assert decoder.decode(wire.relation(1, "s", "t", columns)) is None
+    assert decoder.decode(wire.relation(1, "s", "t", columns)).columns == tuple(columns)
     return decoder
 
 

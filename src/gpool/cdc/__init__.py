@@ -13,7 +13,7 @@ from ._errors import (
     SlotLostError,
     SubscriberClosedError,
 )
-from ._event import Column, Event, Op
+from ._event import Column, Event, Op, SchemaChange
 from ._interfaces import (
     CheckpointStream,
     EventStream,
@@ -42,6 +42,7 @@ __all__ = [
     "PublicationWarning",
     "ReplicaIdentityError",
     "ReplicationManager",
+    "SchemaChange",
     "ServerConfigError",
     "SlotInUseError",
     "SlotLostError",

@@ -3,18 +3,20 @@
 import enum
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from .._errors import InvalidConfigError
 from ._checkpoint import Checkpoint, Stamp
+from ._json import plain
 from ._position import LSN, NOWHERE, At, Position
 
 Values = dict[str, Any]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_SHOWN = ("before", "after", "prefix", "content", "change")
 
 
 class Op(enum.StrEnum):
@@ -29,9 +31,10 @@ class Op(enum.StrEnum):
     SNAPSHOT = "snapshot"
     READ = "read"
     SNAPSHOT_END = "snapshot_end"
+    SCHEMA = "schema"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Column:
     """A column as it was when the change was made."""
 
@@ -39,6 +42,32 @@ class Column:
     type_oid: int
     type_modifier: int
     is_key: bool
+    """Whether it is part of the replica identity."""
+    type_name: str = field(default="", compare=False)
+    """The type as SQL declares it, such as `numeric(10,2)`. Empty if it is not known."""
+    in_primary_key: bool = field(default=False, compare=False)
+
+    def __setstate__(self, state: Values | list[Any]) -> None:
+        if isinstance(state, list):  # Older pickles have the first four fields, in order.
+            state = vars(Column(*state))
+        self.__dict__.update(state)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SchemaChange:
+    """How a table differs from what it was. Drop columns first, then rename, add and retype."""
+
+    previous: tuple[str, str] | None = None
+    """The old `(schema, table)`, or `None` for a table that is new to the stream."""
+    dropped: bool = False
+    """Whether the table has left the stream."""
+    renamed_columns: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Each old name with its new one."""
+    added_columns: tuple[str, ...] = ()
+    """These start as NULL."""
+    dropped_columns: tuple[str, ...] = ()
+    retyped_columns: tuple[str, ...] = ()
+    """These go by their new names."""
 
 
 class Subject(NamedTuple):
@@ -52,6 +81,7 @@ class Subject(NamedTuple):
     content: bytes | None = None
     oid: int = 0
     """The table's OID, which stays the same through a rename."""
+    change: SchemaChange | None = None
 
 
 # A transaction's id, and its commit time in microseconds since 1970.
@@ -109,11 +139,12 @@ class Event:
         prefix: str | None = None,
         content: bytes | None = None,
         checkpoint: str | None = None,
+        change: SchemaChange | None = None,
     ) -> None:
         self.op = Op(op)
         self.ends_transaction = ends_transaction
         self._subject = Subject(
-            schema, table, tuple(columns), tuple(truncated_with), prefix, content
+            schema, table, tuple(columns), tuple(truncated_with), prefix, content, change=change
         )
         self._old = None if before is None else dict(before)
         self._new = None if after is None else dict(after)
@@ -166,6 +197,20 @@ class Event:
         return {c.name: row[c.name] for c in self.columns if c.is_key and c.name in row}
 
     @property
+    def primary_key(self) -> Values | None:
+        """The row's primary key before the change; `None` if it has none, or it was not sent."""
+        if names := [column.name for column in self.columns if column.in_primary_key]:
+            for row in (self._old, self._new):
+                if row is not None and all(name in row for name in names):
+                    return {name: row[name] for name in names}
+        return None
+
+    @property
+    def change(self) -> SchemaChange | None:
+        """For `Op.SCHEMA`, what has changed."""
+        return self._subject.change
+
+    @property
     def truncated_with(self) -> tuple[tuple[str, str], ...]:
         """For a truncate, each `(schema, table)` that the statement emptied, this one included."""
         return self._subject.truncated_with
@@ -206,6 +251,30 @@ class Event:
         """`position.lsn`. Resuming from it may repeat part of a transaction."""
         return LSN(self._at[0])
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return every public attribute under its own name, as `json.dumps` accepts it."""
+        committed = self.commit_time
+        return {
+            "op": self.op.value,
+            "schema": self.schema,
+            "table": self.table,
+            "columns": [vars(column).copy() for column in self.columns],
+            "before": plain(self.before),
+            "after": plain(self.after),
+            "key": plain(self.key),
+            "primary_key": plain(self.primary_key),
+            "change": plain(self.change and asdict(self.change)),
+            "truncated_with": plain(self.truncated_with),
+            "prefix": self.prefix,
+            "content": plain(self.content),
+            "xid": self.xid,
+            "commit_time": committed and committed.isoformat(),
+            "ends_transaction": self.ends_transaction,
+            "position": str(self.position),
+            "lsn": str(self.lsn),
+            "checkpoint": self.checkpoint,
+        }
+
     def _fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Event.__slots__ if hasattr(self, name)}
 
@@ -228,7 +297,7 @@ class Event:
 
     def __repr__(self) -> str:
         where = f" {self.schema}.{self.table}" if self.table else ""
-        fields = {name: getattr(self, name) for name in ("before", "after", "prefix", "content")}
+        fields = {name: getattr(self, name) for name in _SHOWN}
         shown = "".join(f" {k}={v!r:.500}" for k, v in fields.items() if v is not None)
         return f"<Event {self.op.name}{where} at {self.position}{shown}>"
 

@@ -1,5 +1,6 @@
 """Queries that work on ordinary and replication links alike, and checks of the server."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from psycopg import pq
@@ -23,6 +24,11 @@ async def query(link: Link, sql: str, *values: str) -> list[tuple[Any, ...]]:
 
 def literal(link: Link, value: str) -> str:
     return pq.Escaping(link.pgconn).escape_literal(value.encode()).decode()
+
+
+def array(numbers: Iterable[int]) -> str:
+    """Write numbers as a value for `query` that can be cast to an array."""
+    return "{" + ",".join(f"{number:d}" for number in numbers) + "}"
 
 
 def quote_stored(name: str) -> str:

@@ -5,28 +5,43 @@ from dataclasses import dataclass
 
 from ...cdc import Column
 from ...cdc._event import Subject
+from .._pgoutput.facts import Type
 from .._sql.names import TableName
 from .._wire.link import Link
-from .queries import query, quote_stored, version_of
+from .queries import array, query, quote_stored, version_of
+
+# A type's name has its schema unless it is built in, whatever the session's search path.
+_TYPE_NAME = """
+SELECT CASE WHEN typnamespace <> 'pg_catalog'::regnamespace AND pg_type_is_visible(y.oid)
+  THEN typnamespace::regnamespace || '.' ELSE '' END || format_type(y.oid, a.atttypmod)
+FROM pg_type y WHERE y.oid = a.atttypid
+"""
+
+_TYPE_NAMES = f"""
+SELECT a.atttypid, a.atttypmod, coalesce(({_TYPE_NAME}), '')
+FROM unnest({{}}::oid[], {{}}::int[]) a(atttypid, atttypmod)
+"""
 
 # Row filters and column lists are read as JSON, because 14 has no such columns.
-_TABLES = """
+_TABLES = f"""
 SELECT c.oid, n.nspname, c.relname, c.relkind = 'p', to_jsonb(t) ->> 'rowfilter',
   (SELECT json_agg(json_build_array(a.attnum, a.attname, a.atttypid::int8, a.atttypmod,
       c.relreplident = 'f' OR EXISTS (
         SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate
           AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END
-          AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1]))) ORDER BY a.attnum)
+          AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])),
+      ({_TYPE_NAME})) ORDER BY a.attnum)
     FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
-      AND (a.attgenerated = '' OR {}::bool)
+      AND (a.attgenerated = '' OR {{}}::bool)
       AND coalesce(to_jsonb(t) -> 'attnames' ? a.attname::text, true)),
+  (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p'),
   ARRAY(SELECT s.oid FROM pg_class s WHERE s.relkind = 'r'
       AND s.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))
       AND s.relfilenode = pg_relation_filenode(s.oid) ORDER BY 1)
 FROM pg_publication_tables t
 JOIN pg_namespace n ON n.nspname = t.schemaname
 JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, t.tablename)
-WHERE t.pubname = {} ORDER BY 2, 3
+WHERE t.pubname = {{}} AND (c.oid IN (SELECT unnest({{}}::oid[])) OR {{}}::bool) ORDER BY 2, 3
 """
 
 # Casts to and from `regclass` use the live catalog, as the parser does, and not the snapshot.
@@ -39,6 +54,8 @@ class PublishedTable:
     name: TableName
     subject: Subject
     column_numbers: tuple[int, ...]
+    key_is_partial: bool
+    """Whether part of the primary key is not published."""
     partitioned: bool
     row_filter: str
     storage: tuple[int, ...]
@@ -60,19 +77,34 @@ async def describe(
     """Return the published tables in order of name: those whose OIDs are in `only`, or all."""
     tables = []
     # Before 18 the stream never has generated columns, whatever the view lists.
-    rows = await query(link, _TABLES, str(version_of(link) >= 18), publication)
-    for oid, schema, table, partitioned, row_filter, described, leaves in rows:
-        name = TableName(schema, table)
-        if only is None or oid in only:
-            numbers = tuple(column[0] for column in described or ())
-            columns = tuple(Column(*column[1:]) for column in described or ())
-            subject = Subject(schema, table, columns, oid=oid)
-            tables.append(
-                PublishedTable(
-                    name, subject, numbers, partitioned, row_filter or "true", (*leaves,)
-                )
+    generated = str(version_of(link) >= 18)
+    rows = await query(link, _TABLES, generated, publication, array(only or ()), str(only is None))
+    for oid, schema, table, partitioned, row_filter, described, key, leaves in rows:
+        found = {number: rest for number, *rest in described or ()}
+        partial = not found.keys() >= set(key or ())
+        in_key = () if partial else key or ()
+        columns = tuple(
+            Column(name, type_oid, modifier, is_key, type_name, number in in_key)
+            for number, (name, type_oid, modifier, is_key, type_name) in found.items()
+        )
+        tables.append(
+            PublishedTable(
+                name=TableName(schema, table),
+                subject=Subject(schema, table, columns, oid=oid),
+                column_numbers=tuple(found),
+                key_is_partial=partial,
+                partitioned=partitioned,
+                row_filter=row_filter or "true",
+                storage=tuple(leaves),
             )
+        )
     return tables
+
+
+async def type_names(link: Link, types: Collection[Type]) -> list[tuple[Type, str]]:
+    oids, modifiers = array(each[0] for each in types), array(each[1] for each in types)
+    rows = await query(link, _TYPE_NAMES, oids, modifiers)
+    return [((oid, modifier), name) for oid, modifier, name in rows]
 
 
 async def live_name(link: Link, oid: int) -> str | None:

@@ -15,11 +15,13 @@ from typing import NamedTuple
 
 from ...cdc import Column, DecodeError, Event, Op
 from ...cdc._event import Subject, Values, new_event
+from .facts import Described, Facts
 from .values import ERRORS, Convert, builtin_oid, converter, recoding
 
 _INSERT, _UPDATE, _DELETE = b"IUD"
 _NEW, _KEY, _OLD = b"NKO"
 _NULL, _UNCHANGED = b"nu"
+_DEFAULT_IDENTITY = ord("d")
 _OPS = {_INSERT: Op.INSERT, _UPDATE: Op.UPDATE, _DELETE: Op.DELETE}
 
 _uint32 = struct.Struct("!I").unpack_from
@@ -34,7 +36,7 @@ class LoneMessage(NamedTuple):
     event: Event
 
 
-Message = Event | list[Event] | LoneMessage | None
+Message = Event | list[Event] | LoneMessage | Described | None
 
 
 # A table, its column names, and the function that types its values. A plain tuple unpacks fastest.
@@ -62,7 +64,10 @@ class _Fields:
 class Decoder:
     """Decodes the messages of one link, in order. Events come out without a position."""
 
-    def __init__(self, *, typed: bool = False, codec: str = "utf-8") -> None:
+    def __init__(
+        self, *, typed: bool = False, codec: str = "utf-8", facts: Facts | None = None
+    ) -> None:
+        self._facts = facts or Facts()
         self._codec = codec
         self._typed = typed
         self._relations: dict[int, _Relation] = {}
@@ -115,20 +120,24 @@ class Decoder:
                     convert(values)
         return new_event(_OPS[kind], subject, old, new, len(data)), at
 
-    def _relation(self, fields: _Fields) -> None:
+    def _relation(self, fields: _Fields) -> Described:
         [oid] = fields.numbers("!I")
         schema, table = fields.string() or "pg_catalog", fields.string()
         columns = []
-        for _ in range(fields.numbers("!xH")[0]):
+        identity, width = fields.numbers("!BH")
+        for _ in range(width):
             [flags], name = fields.numbers("!B"), fields.string()
             type_oid, modifier = fields.numbers("!Ii")
             columns.append(Column(name, type_oid, modifier, bool(flags & 1)))
         types = [(c.name, self._base_types.get(c.type_oid, c.type_oid)) for c in columns]
+        has_key = identity == _DEFAULT_IDENTITY and any(column.is_key for column in columns)
+        described = Described(oid, tuple(columns), has_key)
         self._relations[oid] = (
-            Subject(schema, table, tuple(columns), oid=oid),
+            Subject(schema, table, self._facts.complete(described), oid=oid),
             tuple(column.name for column in columns),
             recoding(self._codec, converter(types) if self._typed else None),
         )
+        return described
 
     def _type(self, fields: _Fields) -> None:
         # For a domain, the OID is its own and the name is its base type's.

@@ -19,6 +19,7 @@ from ...cdc import DecodeError, Event, Op
 from ...cdc._event import NO_ORIGIN
 from ...cdc._position import At
 from .decoder import Decoder, LoneMessage
+from .facts import Described, Facts
 
 EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from 2000, Python from 1970.
 _END_OF_TIME = 250 * 10**15  # Near the end of `datetime`.
@@ -34,7 +35,13 @@ _MESSAGE = Op.MESSAGE
 
 class Sequencer:
     def __init__(
-        self, resume: At, *, typed: bool = False, messages: bool = False, codec: str = "utf-8"
+        self,
+        resume: At,
+        *,
+        typed: bool = False,
+        messages: bool = False,
+        codec: str = "utf-8",
+        facts: Facts | None = None,
     ) -> None:
         self.events: list[Event] = []
         self.reached = 0
@@ -43,10 +50,14 @@ class Sequencer:
         """The furthest LSN that the server has mentioned."""
         self.paused_on: bytes | None = None
         """The frame that reached the LSN given to `pause_at`. Feed no more until `resume`."""
+        self.question: Described | None = None
+        """Set if the pause is instead for this table to be looked up in the catalog."""
+        self._facts = facts
         self._limit: float = math.inf
         self._reply_wanted = False
         self._age = 0
-        self._decode = Decoder(typed=typed, codec=codec).decode
+        self._decoder = Decoder(typed=typed, codec=codec, facts=facts)
+        self._decode = self._decoder.decode
         self._resume = resume
         self._messages = messages
         self._commit_lsn: int | None = None
@@ -79,7 +90,7 @@ class Sequencer:
 
     def resume(self) -> None:
         """Take the frame that caused the pause. It may cause another."""
-        frame, self.paused_on = self.paused_on, None
+        frame, self.paused_on, self.question = self.paused_on, None, None
         if frame is not None:
             self.feed(frame)
 
@@ -99,6 +110,8 @@ class Sequencer:
             elif type(message) is list:
                 for event in message:
                     self._change(event)
+            elif type(message) is Described:
+                self._described(message, frame)
         except (IndexError, struct.error):
             raise _unknown(frame) from None
 
@@ -113,6 +126,10 @@ class Sequencer:
         if self._held is not None:
             self.events.append(self._held)
         self._held = event
+
+    def _described(self, table: Described, frame: bytes) -> None:
+        if self._facts is not None and self._facts.should_look_up(table, self.received):
+            self.paused_on, self.question = frame, table
 
     def _begin(self, frame: bytes) -> None:
         sent, lsn, time, xid = _begin(frame)

@@ -27,6 +27,7 @@ from .._pgoutput.sequencer import Sequencer
 from .connection import ReplicationConnection, close
 from .link import ReplicationLink
 from .loads import Loads
+from .lookups import Lookups
 from .options import Config
 from .outage import Outage
 from .shutdown import is_shutting_down
@@ -43,11 +44,16 @@ class Pump:
         buffer: EventBuffer,
         loads: Loads,
         outage: Outage,
+        lookups: Lookups,
         *,
         heartbeats: bool,
     ) -> None:
         self.sequencer = Sequencer(
-            buffer.acks.latest, typed=config.typed, messages=config.messages, codec=connection.codec
+            buffer.acks.latest,
+            typed=config.typed,
+            messages=config.messages,
+            codec=connection.codec,
+            facts=lookups.facts,
         )
         self.link = ReplicationLink(
             connection, config, self.sequencer, buffer.acks, buffer.fork_guard
@@ -55,6 +61,7 @@ class Pump:
         self.history = connection.history
         self._connection = connection
         self._outage = outage
+        self._lookups = lookups
         self._config = config
         self._buffer = buffer
         self._loads = loads
@@ -94,10 +101,11 @@ class Pump:
     async def _read_until_paused(self) -> None:
         link, sequencer, buffer = self.link, self.sequencer, self._buffer
         if sequencer.paused_on is not None:
-            await self._wait_for_room()
-            sequencer.resume()
-            self._deliver()
-        while sequencer.paused_on is None:
+            await self._resume()
+        while sequencer.paused_on is None or sequencer.question is not None:
+            if sequencer.question is not None:
+                await self._resume()
+                continue
             if buffer.full:
                 await self._wait_for_room()
             try:
@@ -108,6 +116,13 @@ class Pump:
                 await link.wait_for_input()
             elif status < 0:
                 await link.raise_ending()
+
+    async def _resume(self) -> None:
+        if (table := self.sequencer.question) is not None:
+            await self._lookups.answer(table, self.sequencer.received)
+        await self._wait_for_room()
+        self.sequencer.resume()
+        self._deliver()
 
     async def _wait_for_room(self) -> None:
         with self._outage.paused():

@@ -32,6 +32,7 @@ from .._wire.connect import ConnectError
 from .connection import CLEANUP_TIMEOUT, ReplicationConnection, close, is_transient, ordinary_link
 from .history import History, NotReadyError
 from .loads import Loads
+from .lookups import Lookups
 from .options import Config, Request
 from .outage import Outage
 from .pump import Pump
@@ -56,6 +57,7 @@ class Reconnector:
         self._acks = self.buffer.acks
         self._outage = Outage(config.reconnect_timeout)
         self._loads = Loads(config.slot, self._acks, self._outage, observers)
+        self._lookups = Lookups(config, observers)
         self._started = trio.Event()
         self._start_error: Exception | None = None
         self._connection: ReplicationConnection | None = None
@@ -182,7 +184,13 @@ class Reconnector:
                 connection, slot or await slots.find(connection.link, config.slot)
             )
         pump = Pump(
-            connection, config, self.buffer, self._loads, self._outage, heartbeats=heartbeats
+            connection,
+            config,
+            self.buffer,
+            self._loads,
+            self._outage,
+            self._lookups,
+            heartbeats=heartbeats,
         )
         await pump.link.start()
         self._pump, self._has_slot = pump, True
@@ -215,6 +223,7 @@ class Reconnector:
         if not self._started.is_set():
             async with ordinary_link(config.control) as link:
                 problems = await identity.find_problems(link, config.publication)
+                await self._lookups.read(link)
             problems.refuse_wrong_events()
 
     def _has_position(self) -> bool:
