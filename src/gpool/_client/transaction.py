@@ -57,6 +57,16 @@ class Transaction(Generic[S]):
         finally:
             lease.leave()
 
+    @staticmethod
+    async def begin_deferred(lease: Lease[S]) -> "Transaction[S]":
+        """Like a plain `begin`, but the BEGIN travels with the first statement if it can."""
+        await lease.enter(cancel_dooms=False)
+        lease.leave()
+        session = lease.session
+        if session.transactions.levels or session.in_transaction:
+            return await Transaction.begin(lease, None)
+        return Transaction(lease, session.transactions.open_deferred())
+
     def run(self, sql: object, *args: Any) -> Awaitable[Any]:
         if self._level.ended:
             self._level.check_open()
@@ -113,8 +123,11 @@ class Transaction(Generic[S]):
         self._state.roll_back(self._level)
         if self._began_at is not None:
             self._report("rolled back", None)
+        sends = bool(self._state.pending) and self._lease.session.in_transaction
         await self._lease.clean_up_now()
-        await trio.lowlevel.checkpoint()
+        await checkpoint_if_cancelled()
+        if not sends:  # Otherwise the wait for the answer has let other tasks run.
+            await cancel_shielded_checkpoint()
 
     async def end_block(self, error: BaseException | None) -> bool:
         """Settle the transaction as its block ends. Say whether the server has just answered."""
