@@ -88,6 +88,7 @@ async def add_note(draft: Draft, tx: Tx) -> Note:
 
 @app.get("/notes/{note_id}")
 async def get_note(note_id: int, tx: Tx) -> Note:
+    # A Row is a tuple, so it would be serialised as a JSON list. `into` keeps the names.
     note = await tx.fetchrow("SELECT * FROM notes WHERE id = $1", note_id, into=Note)
     if note is None:
         raise HTTPException(404, "no such note")
