@@ -9,7 +9,7 @@ SECONDS ?= 60
 ROWS ?= 10000000
 ARGS ?=
 
-.PHONY: demo test lint checks docs bench bench-replicas faults fuzz scale
+.PHONY: demo test lint checks docs bench bench-replicas faults fuzz scale dialect
 
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
@@ -48,6 +48,9 @@ fuzz: $(VENV)/.group-test $(VENV)/.group-fuzz
 
 scale: $(VENV)/.group-test
 	GPOOL_TEST_ROWS=$(ROWS) $(WITH_SERVER) -m pytest -q -s integration/*/test_scale.py $(ARGS)
+
+dialect: $(VENV)/.group-test
+	$(WITH_SERVER) -m integration.orm.suite $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \

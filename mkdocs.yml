@@ -39,6 +39,8 @@ nav:
       - bulk.md
       - listen.md
       - engine.md
+      - sqlalchemy.md
+      - recipes.md
       - testing.md
   - Change data capture:
       - cdc/index.md

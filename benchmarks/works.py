@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from . import changes, limits, memory, statements
+from . import changes, limits, memory, orm, statements
 from .measure import Figures, Job
 
 TUNED, PYPGOUTPUT = "tuned asyncpg", "psycopg2 + pypgoutput"
@@ -96,6 +96,18 @@ WORKS = {
         partial(statements.bulk, method="copy", size=100_000),
         ["gpool", "asyncpg"],
         (Goal("asyncpg", 1.3, 2),),
+    ),
+    "orm": Work(
+        "SQLAlchemy ORM get by key, 64 tasks",
+        partial(orm.get_by_key, tasks=64),
+        [orm.ON_GPOOL, orm.ON_ASYNCPG],
+        (Goal(orm.ON_ASYNCPG, 1, 1.3),),
+    ),
+    "core": Work(
+        "SQLAlchemy Core select, 64 tasks",
+        partial(orm.core_select, tasks=64),
+        [orm.ON_GPOOL, orm.ON_ASYNCPG],
+        (Goal(orm.ON_ASYNCPG, 1, 1.3),),
     ),
     "statistics": Work(
         "One statistics() call, 5,000 tasks",
