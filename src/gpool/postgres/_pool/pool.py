@@ -12,10 +12,10 @@ from trio.lowlevel import enable_ki_protection
 
 from ... import _options
 from ..._client import Client, LeaseBlock, SetUpLease, TransactionBlock, open_client
+from ..._client.controls import PoolControls
 from ..._instrument import Notice
 from ..._notification import Notification, NotificationGap
 from ..._pooling.instruments import Instruments
-from ..._statistics import LeaseInfo, PoolStatistics
 from .._session.begin import Isolation, Settings, read_begin_options
 from .._session.failures import was_stale
 from .._session.session import PostgresSession
@@ -74,7 +74,7 @@ class Lending(Executor):
             pause = min(pause * 2, 1)
 
 
-class Pool(Lending):
+class Pool(Lending, PoolControls):
     """A pool of PostgreSQL connections, from `gpool.open_pool`. Any task of the run may use it."""
 
     def __init__(self, client: Client[PostgresSession]) -> None:
@@ -89,10 +89,7 @@ class Pool(Lending):
         return self._multiplexed
 
     def __repr__(self) -> str:
-        config, connections = self._lender.config, self._lender.connections
-        name = f" {config.name!r}" if config.name else ""
-        size = f"{len(connections.live)} of {config.max_conns} connections"
-        return f"<gpool.postgres.Pool{name}, {'closed' if connections.closed else size}>"
+        return self._describe("gpool.postgres.Pool")
 
     def notifications(
         self, *channels: str
@@ -103,34 +100,6 @@ class Pool(Lending):
         Cancelling a wait loses nothing.
         """
         return Notifications(self._lender, channels)
-
-    def statistics(self) -> PoolStatistics:
-        """Return a snapshot of the gauges and counters, in constant time."""
-        return self._lender.statistics()
-
-    def leases(self) -> list[LeaseInfo]:
-        """Return who holds each lent connection, longest first."""
-        return self._lender.leases.report(self._lender.now())
-
-    @enable_ki_protection
-    def resize(self, *, max_conns: int | None = None, min_conns: int | None = None) -> None:
-        """Change the limits. Lent connections above the new cap close as they come back."""
-        self._lender.resize(max_conns, min_conns)
-
-    @enable_ki_protection
-    def evict(self) -> None:
-        """Replace all present connections: idle ones now, lent ones as they come back."""
-        self._lender.check_open()
-        self._lender.connections.evict()
-
-    async def aclose(self) -> None:
-        """Close the pool, as leaving its block does.
-
-        Waiters get `PoolClosedError` at once. Leases get `close_timeout`, or nothing if this
-        is cancelled; then their statements are cancelled and their connections closed.
-        """
-        await self._lender.shut_down()
-        await trio.lowlevel.checkpoint()
 
 
 def open_pool(conninfo: str, **options: Any) -> AbstractAsyncContextManager[Pool]:
