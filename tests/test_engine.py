@@ -1,5 +1,5 @@
 import itertools
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 import trio
@@ -118,3 +118,24 @@ def test_the_registry_explains_its_refusals(log):
     for vendor, factory in [("", print), ("x", None)]:
         with pytest.raises(gpool.InvalidConfigError):
             gpool.register_pool(vendor, factory)
+
+
+async def test_a_failed_close_is_raised_from_a_cancelled_body_with_a_nursery(log):
+    with pytest.RaisesGroup(OSError, flatten_subgroups=True), trio.CancelScope() as scope:
+        async with gpool.open_engine(Member("a", log, fails=True)), trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            scope.cancel()
+            await trio.sleep_forever()
+
+
+async def test_a_vendors_block_may_swallow_an_error(log):
+    @asynccontextmanager
+    async def forgiving(conninfo):
+        with suppress(KeyError):
+            yield Member(conninfo, log)
+        log.append("swallowed")
+
+    gpool.register_pool("forgiving", forgiving)
+    async with gpool.open_pool("a", vendor="forgiving"):
+        raise KeyError
+    assert log == ["swallowed"]

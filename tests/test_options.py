@@ -1,12 +1,13 @@
 """Options and connection strings are checked when `open_pool` is called, before any I/O."""
 
 import traceback
+from math import inf
 
 import pytest
 
 import gpool
 from gpool.postgres._pool.options import PostgresConfig
-from gpool.postgres._wire import conninfo
+from gpool.postgres._wire import connect, conninfo
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,30 @@ def test_a_bad_option_is_named(options, message):
     with pytest.raises(gpool.InvalidConfigError, match=message) as caught:
         gpool.open_pool("", **options)
     assert isinstance(caught.value, ValueError)
+
+
+def test_the_defaults_are_those_of_the_manual():
+    config = PostgresConfig("", {})
+    pinned = {
+        "min_conns": 0,
+        "acquire_timeout": inf,
+        "max_waiting": inf,
+        "leak_threshold": inf,
+        "lazy": False,
+        "max_conn_lifetime": 3600,
+        "max_conn_idle_time": 1800,
+        "health_check_period": 60,
+        "ping_after_idle": 5,
+        "reset_query_timeout": 5,
+        "cleanup_timeout": 5,
+        "close_timeout": 5,
+        "name": None,
+        "after_connect": None,
+    }
+    assert {name: getattr(config, name) for name in pinned} == pinned
+    session = config.session
+    assert (session.settings, session.reset_query) == ({}, None)
+    assert (session.description_cache_capacity, connect.DEFAULT_TIMEOUT) == (64, 10)
 
 
 def test_defaults_that_depend_on_other_options():

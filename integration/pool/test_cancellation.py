@@ -98,15 +98,35 @@ async def test_a_cancel_at_every_checkpoint(dsn, admin, items, work, start, canc
     assert step > 3
 
 
-@pytest.mark.parametrize("step", range(1, 16))
-async def test_a_cancel_while_the_pool_opens_leaves_nothing(dsn, admin, step):
+async def test_a_cancel_at_every_step_of_opening_leaves_nothing(dsn, admin):
+    async def after_connect(conn):
+        await conn.execute("SELECT 1")
+
+    for step in itertools.count(1):
+        opened = False
+        with trio.CancelScope() as scope:
+            trio.lowlevel.add_instrument(instrument := CancelAtStep(scope, step))
+            try:
+                async with gpool.open_pool(dsn, after_connect=after_connect):
+                    opened, unused = True, instrument.left
+            finally:
+                trio.lowlevel.remove_instrument(instrument)
+        await until(lambda: not backends(admin))
+        if opened and unused > 2:  # Well past the end, since a prompt answer saves a step.
+            break
+        assert opened or (scope.cancelled_caught and instrument.left <= 0)
+    assert step > 5
+
+
+async def test_a_cancel_stops_the_statement_of_a_hook(dsn, admin):
     async def after_connect(conn):
         await conn.execute("SELECT pg_sleep(600)")
 
-    with trio.move_on_after(0.2) as scope:
-        trio.lowlevel.add_instrument(CancelAtStep(scope, step))
+    async def open_pool():
         async with gpool.open_pool(dsn, after_connect=after_connect):
             pytest.fail("the hook never ends")
+
+    await cancel_once(lambda: sleeping(admin), open_pool)
     await until(lambda: not backends(admin))
 
 
