@@ -117,8 +117,7 @@ async def run_block(block, shown, path, namespace, own):
                 if inspect.iscoroutine(pending := eval(code, namespace)):
                     await pending
             nursery.cancel_scope.cancel()
-    if shown:
-        assert has_printed_it(), f"the page shows:\n{shown}\nbut not:\n{printed.read_text()[:2000]}"
+    assert has_printed_it(), f"the page shows:\n{shown}\nbut not:\n{printed.read_text()[:2000]}"
 
 
 async def run_program(block, output):

@@ -129,7 +129,7 @@ async def test_a_command_whose_columns_change_is_described_afresh(pool, command)
             await tx.execute(f"DECLARE c CURSOR FOR SELECT {select}; PREPARE p AS SELECT {select}")
             wanted = await tx.fetch(f"SELECT {select}", into=dict, prepare=False)
             assert await tx.fetch(command, into=dict) == wanted
-            await tx.execute("CLOSE c; DEALLOCATE p")
+            await tx.execute("CLOSE c; DO $$BEGIN DEALLOCATE p; END$$")  # Unseen by the cache.
 
 
 async def test_a_registered_domain_loads_as_its_base_in_arrays_and_fields(pool):
