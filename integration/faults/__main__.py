@@ -16,17 +16,12 @@ from gpool.testing import temporary_server
 from ..support.proxy import run_proxy
 from ..support.servers import run_sql
 from . import checks, consumer, workload
+from .failovers import Failovers
 from .nemesis import CAP, Consumer, Nemesis
 from .record import Record
+from .site import Site
 
 TELLERS = 300
-SETTINGS = {
-    "fsync": "on",
-    "synchronous_commit": "on",
-    "wal_sender_timeout": "2s",
-    "deadlock_timeout": "50ms",
-    "log_min_messages": "fatal",
-}
 POOL_OPTIONS = {
     "max_conns": CAP,
     "min_conns": 2,
@@ -42,58 +37,71 @@ POOL_OPTIONS = {
 }
 
 
-async def work(server, proxy, consumers, seed, seconds, record):
+async def work(site, proxy, consumers, failovers, seed, seconds, record):
     async with gpool.open_engine() as engine, trio.open_nursery() as watchers:
-        for name, dsn in [("direct", server.conninfo), ("proxied", proxy.dsn)]:
-            await engine.open_pool(name, dsn, settings={"application_name": name}, **POOL_OPTIONS)
+        routes = [("direct", site.conninfo, site.find_primary), ("proxied", proxy.dsn, None)]
+        for name, dsn, hook in routes:
+            await engine.open_pool(
+                name,
+                f"{dsn} target_session_attrs=read-write",
+                settings={"application_name": name},
+                before_connect=hook,
+                **POOL_OPTIONS,
+            )
         await watchers.start(workload.count_aloud, engine.pool("proxied"), record)
-        watchers.start_soon(checks.watch_caps, server.conninfo, engine, record)
+        watchers.start_soon(checks.watch_caps, site, engine, record)
         async with trio.open_nursery() as nursery:
             stopping = trio.Event()
             nursery.start_soon(checks.watch_memory, seconds, record)
             for number in range(TELLERS):
                 teller = workload.Teller(engine, random.Random(f"{seed} {number}"), record)
                 nursery.start_soon(teller.run, stopping)
-            nemesis = Nemesis(server, proxy, engine, consumers, random.Random(seed), record)
+            rng = random.Random(seed)
+            nemesis = Nemesis(site, proxy, engine, consumers, failovers, rng, record)
             await nemesis.run(trio.current_time() + seconds)
             stopping.set()
         watchers.cancel_scope.cancel()
 
 
-async def run(server, proxy, sink, folder, seed, seconds, record):
-    source = server.conninfo
-    at_start = checks.resources(source)
+async def run(site, proxy, sink, folder, seed, seconds, record):
+    at_start = checks.resources(site.conninfo)
+    shared = proxy.dsn, str(int(site.can_fail_over)), str(folder / "alarms")
     consumers = {
-        "mirror": Consumer("mirror", proxy.dsn, sink),
-        "acker": Consumer("acker", proxy.dsn, str(folder / "acked")),
+        "mirror": Consumer("mirror", *shared, sink),
+        "acker": Consumer("acker", *shared, str(folder / "acked")),
     }
+    failovers = Failovers(site, proxy, consumers, sink, folder, record)
     async with trio.open_nursery() as nursery:
         for each in consumers.values():
             await nursery.start(each.run, random.Random(seed), record)
-        await work(server, proxy, consumers, seed, seconds, record)
-        await checks.wait_for_consumers(source, record)
+        await work(site, proxy, consumers, failovers, seed, seconds, record)
+        await checks.wait_for_consumers(site, record, 12)
         nursery.cancel_scope.cancel()
-    await checks.expect_resources(source, at_start, record)
+    failovers.expect_no_alarm()
+    await checks.expect_resources(site.conninfo, at_start, record)
 
 
 def main(seed, seconds):
     seed = random.randrange(10**6) if seed == "random" else int(seed)
     print(f"seed {seed}, {seconds} s", flush=True)
     with (
-        temporary_server(**SETTINGS) as server,
-        temporary_server() as sink,
-        run_proxy(server.conninfo) as proxy,
         tempfile.TemporaryDirectory(prefix="gpool-") as path,
+        Site(Path(path, "lost")) as site,
+        temporary_server() as sink,
+        run_proxy(site.conninfo) as proxy,
     ):
-        run_sql(server.conninfo, workload.SCHEMA)
-        run_sql(server.conninfo, "SELECT pg_create_logical_replication_slot('acker', 'pgoutput')")
+        if not site.can_fail_over:
+            print("no failovers: they need PostgreSQL 17", flush=True)
+        run_sql(site.conninfo, workload.SCHEMA)
+        arguments = "'acker', 'pgoutput'" + ", failover => true" * site.can_fail_over
+        run_sql(site.conninfo, f"SELECT pg_create_logical_replication_slot({arguments})")
         run_sql(sink.conninfo, consumer.SINK_SCHEMA)
         folder = Path(path)
         with (folder / "outcomes").open("w") as outcomes:
             record = Record(outcomes)
-            trio.run(run, server, proxy, sink.conninfo, folder, seed, float(seconds), record)
-        checks.check_data(server.conninfo, sink.conninfo, folder, record)
-    for counts in (record.operations, record.faults):
+            trio.run(run, site, proxy, sink.conninfo, folder, seed, float(seconds), record)
+        checks.check_data(site.conninfo, sink.conninfo, folder, record)
+    for counts in filter(None, (record.operations, record.faults, record.losses)):
         print(", ".join(f"{count} {name}" for name, count in counts.most_common()))
     print(
         f"seed {seed}: {record.operations.total()} operations, {record.faults.total()} faults, "

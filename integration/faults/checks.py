@@ -9,20 +9,28 @@ import trio
 
 from ..support.servers import run_sql
 from .nemesis import CAP
+from .site import in_thread
 from .workload import ACCOUNTS, OPENING_BALANCE
 
-_FILES = {"outcomes": "transfer bigint, outcome text, story text", "acked": "id bigint"}
+# An entry is named with its transfer, since ids are given out again after a lossy failover.
+_FILES = {
+    "outcomes": "transfer bigint, outcome text, story text",
+    "acked": "id bigint, transfer bigint",
+    "lost": "id bigint, transfer bigint",
+}
+_EVER_COMMITTED = "(SELECT id, transfer FROM entries UNION ALL TABLE lost) AS committed"
 # Each finds the rows that should not be.
 _SOURCE_CHECKS = {
     "money was made or lost": f"""
         SELECT sum(balance) FROM accounts HAVING sum(balance) <> {ACCOUNTS * OPENING_BALANCE}""",
-    "transfers whose entries belie their outcome": """
+    "transfers whose entries belie their outcome": f"""
         SELECT transfer, outcome, story, found FROM outcomes
-        FULL JOIN (SELECT transfer, count(*) AS found FROM entries GROUP BY 1) e USING (transfer)
+        FULL JOIN (SELECT transfer, count(*) AS found FROM {_EVER_COMMITTED} GROUP BY 1) e
+            USING (transfer)
         WHERE (outcome, coalesce(found, 0)) IN
             (('committed', 2), ('absent', 0), ('unknown', 0), ('unknown', 2)) IS NOT TRUE""",
-    "entries that the acker missed": "SELECT id FROM entries EXCEPT SELECT id FROM acked",
-    "entries that the acker made up": "SELECT id FROM acked EXCEPT SELECT id FROM entries",
+    "entries that the acker missed": "SELECT id, transfer FROM entries EXCEPT TABLE acked",
+    "entries that the acker made up": f"TABLE acked EXCEPT SELECT * FROM {_EVER_COMMITTED}",
 }
 _CHECKSUMS = {
     "accounts": "SELECT id, balance::bigint FROM accounts ORDER BY id",
@@ -48,25 +56,47 @@ def check_data(source, sink, folder, record):
     record.expect(record.operations["returned"], "no operation succeeded")
 
 
-async def wait_for_consumers(source, record):
+async def compare_mirror(site, sink, record):
+    """Compare the entries made so far, while more are being made."""
+
+    def read_source():
+        with psycopg.connect(site.conninfo, application_name="admin") as conn:
+            # With no writer under way, every later entry has a higher id. This waits in many
+            # short tries, since a long wait would hold up every writer behind it.
+            conn.execute("SET lock_timeout = '40ms'; LOCK entries IN SHARE MODE")
+            return conn.execute("SELECT coalesce(max(id), 0) FROM entries").fetchone()[0]
+
+    last = None
+    while last is None:
+        with suppress(psycopg.errors.LockNotAvailable):
+            last = await in_thread(read_source)
+    await wait_for_consumers(site, record, 60)
+    sql = f"{_CHECKSUMS['entries']} WHERE id <= {last}"
+    same = await site.sql(sql) == await in_thread(run_sql, sink, sql)
+    record.expect(same, f"the mirror's entries differ, up to {last}")
+
+
+async def wait_for_consumers(site, record, patience):
     """Wait until both slots have passed all that was written, which means that it is done."""
-    [(end,)] = run_sql(source, "SELECT pg_current_wal_flush_lsn()::text")
+    [(end,)] = await site.sql("SELECT pg_current_wal_flush_lsn()::text")
     passed = """
         SELECT 1 FROM pg_replication_slots
         WHERE slot_name IN ('mirror', 'acker') AND confirmed_flush_lsn >= %s::pg_lsn"""
-    with trio.move_on_after(12):
-        while len(run_sql(source, passed, end)) < 2:
+    with trio.move_on_after(patience):
+        while len(await site.sql(passed, end)) < 2:
+            if record.consumer_crashed:
+                return
             await trio.sleep(0.1)
         return
     record.violation("the consumers did not catch up")
 
 
-async def watch_caps(source, engine, record):
+async def watch_caps(site, engine, record):
     """The server counts the direct pool. A frozen link leaves backends that no pool can end."""
     sql, before = "SELECT pid FROM pg_stat_activity WHERE application_name = 'direct'", set()
     while True:
         with suppress(psycopg.OperationalError):
-            now = set(await trio.to_thread.run_sync(run_sql, source, sql))
+            now = set(await site.sql(sql))
             # The view is not read at one instant, but those in two readings did coexist.
             record.expect(len(now & before) <= CAP, f"the server has {len(now)} direct backends")
             before = now

@@ -9,7 +9,6 @@ from contextlib import suppress
 import psycopg
 import trio
 
-from ..support.servers import run_sql
 from .workload import NO_CONNECTION, POOLS
 
 CAP = 8
@@ -49,25 +48,35 @@ class Consumer:
                     await self.process.stdin.aclose()
             if status != -signal.SIGKILL:
                 record.violation(f"the {self.kind} exited with status {status}")
+                record.consumer_crashed = True
                 return
 
 
 class Nemesis:
-    def __init__(self, server, proxy, engine, consumers, rng, record):
-        self.server, self.proxy, self.engine, self.consumers = server, proxy, engine, consumers
-        self.rng, self.record = rng, record
+    def __init__(self, site, proxy, engine, consumers, failovers, rng, record):
+        self.site, self.proxy, self.engine, self.consumers = site, proxy, engine, consumers
+        self.failovers, self.rng, self.record = failovers, rng, record
         self.server_lock = trio.Lock()
 
     async def run(self, deadline):
         deck = []  # Dealt without replacement, so that a short run has every kind.
+        storms = itertools.count(1)
         while trio.current_time() < deadline - 2:
+            if self.record.consumer_crashed:
+                return
+            if fails_over := self.site.can_fail_over and next(storms) % 3 == 2:
+                await self.failovers.prepare()
             async with trio.open_nursery() as nursery:
+                if fails_over:
+                    nursery.start_soon(self.fail_over, self.rng.uniform(0.3, 2), self.rng.random())
                 if not deck:
                     deck = self.rng.sample(FAULTS, len(FAULTS))
                 for _ in range(min(self.rng.randint(1, 3), len(deck))):
                     delay, length = self.rng.uniform(0, 0.5), self.rng.uniform(0.1, 2)
                     nursery.start_soon(self.strike, deck.pop(), delay, length, self.rng.random())
             await self.expect_recovery()
+            if fails_over:
+                await self.failovers.settle()
             await trio.sleep(self.rng.uniform(0.2, 1))
         await trio.sleep_until(deadline)
 
@@ -88,7 +97,7 @@ class Nemesis:
 
     async def sql(self, sql):
         with suppress(psycopg.OperationalError):  # Another fault may have stopped the server.
-            await trio.to_thread.run_sync(run_sql, self.server.conninfo, sql)
+            await self.site.sql(sql)
 
     async def terminate(self, which):
         await self.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {which}")
@@ -97,13 +106,18 @@ class Nemesis:
         await self.terminate(f"application_name IN ('direct', 'proxied') AND random() < {chance}")
 
     async def terminate_senders(self, length, chance):
-        await self.terminate("backend_type = 'walsender'")
+        # Not the standby's, or a failover that is meant to be clean could lose commits.
+        await self.terminate("backend_type = 'walsender' AND datname IS NOT NULL")
 
     async def restart(self, length, chance, mode="fast"):
         async with self.server_lock:
-            await trio.to_thread.run_sync(self.server.stop, mode)
+            await trio.to_thread.run_sync(self.site.primary.stop, mode)
             await trio.sleep(length / 4)
-            await trio.to_thread.run_sync(self.server.start)
+            await trio.to_thread.run_sync(self.site.primary.start)
+
+    async def fail_over(self, length, chance):
+        async with self.server_lock:
+            await self.failovers.strike(length, chance)
 
     async def crash(self, length, chance):
         await self.restart(length, chance, "immediate")
@@ -134,6 +148,18 @@ class Nemesis:
     async def kill_acker(self, length, chance):
         self.consumers["acker"].process.kill()
 
+    async def kill_acker_after_reply(self, length, chance):
+        """Have the server ask for a reply, and kill the acker once it has given one.
+
+        The server asks after half of wal_sender_timeout without a report, which a healthy
+        consumer never lets pass. The request then comes behind events that are not yet done.
+        """
+        self.proxy.freeze()
+        await trio.sleep(1.3)
+        self.proxy.thaw()
+        await trio.sleep(0.2 + chance / 4)
+        self.consumers["acker"].process.kill()
+
     async def ddl(self, length, chance):
         await self.sql(f"SET lock_timeout = '500ms'; {_DDL[int(chance * len(_DDL))]}")
 
@@ -150,8 +176,8 @@ class Nemesis:
 FAULTS = [
     *[Nemesis.terminate_backends, Nemesis.terminate_senders, Nemesis.restart, Nemesis.crash],
     *[Nemesis.freeze, Nemesis.delay, Nemesis.delay_cancels, Nemesis.cut],
-    *[Nemesis.kill_mirror, Nemesis.kill_acker, Nemesis.kill_acker, Nemesis.ddl, Nemesis.ddl],
-    *[Nemesis.resize, Nemesis.evict],
+    *[Nemesis.kill_mirror, Nemesis.kill_acker, *[Nemesis.kill_acker_after_reply] * 2],
+    *[Nemesis.ddl, Nemesis.ddl, Nemesis.resize, Nemesis.evict],
 ]
 
 

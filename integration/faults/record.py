@@ -11,7 +11,9 @@ class Record:
     def __init__(self, outcomes_file):
         self.operations = Counter()
         self.faults = Counter()
+        self.losses = Counter()
         self.violations = 0
+        self.consumer_crashed = False
         self._file = outcomes_file
         self._numbers = itertools.count(1)
         self._started = time.monotonic()

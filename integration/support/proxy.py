@@ -22,9 +22,8 @@ class Link:
 
 class Proxy:
     def __init__(self, dsn):
-        target = conninfo_to_dict(dsn)
         self._dsn = dsn
-        self._target = target.get("host", "127.0.0.1"), int(target.get("port", 5432))
+        self.point_at(dsn)
         self._links = set()
         self._freeze_new = False
         self.delay = 0  # Seconds before each piece of data is passed on.
@@ -34,6 +33,11 @@ class Proxy:
         self.freeze_on = None  # Bytes that silence the first link to carry them.
         self.accepted = 0  # Links of any kind.
         self.cancels = 0  # Cancel requests seen.
+
+    def point_at(self, dsn):
+        """Send new links to this server."""
+        target = conninfo_to_dict(dsn)
+        self._target = target.get("host", "127.0.0.1"), int(target.get("port", 5432))
 
     def freeze(self, new_links=False):
         """Make the present links silent: nothing passes, not even a close."""

@@ -128,7 +128,9 @@ class Server:
     def _drop_slot(self, slot: str) -> None:
         """Drop a departed standby's slot, which would hold back vacuum and keep WAL for ever."""
         where = "FROM pg_replication_slots WHERE slot_name = :'slot'"
-        with suppress(Error):  # The test may well have stopped this server.
+        if not self._is_running():  # Its port may be somebody else's by now.
+            return
+        with suppress(Error):  # It may be frozen, or on its way down.
             self._sql(f"SELECT pg_terminate_backend(active_pid, 5000) {where}", slot)
             self._sql(f"SELECT pg_drop_replication_slot(slot_name) {where}", slot)
 
