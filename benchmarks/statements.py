@@ -53,6 +53,25 @@ def point(job: Job, tasks: int) -> Figures:
     return with_pool(job, body)
 
 
+def insert(job: Job, tasks: int, fsync: bool) -> Figures:
+    async def body(side: Any) -> Figures:
+        async def set_fsync(value: str) -> None:
+            await side.pool.execute(f"ALTER SYSTEM SET fsync = {value}")
+            await side.pool.execute("SELECT pg_reload_conf()")
+            while await side.pool.fetchval("SHOW fsync") != value:
+                await side.sleep(0.01)
+
+        await set_fsync("on" if fsync else "off")
+        figures = await crowd(side, tasks, job.seconds, side.insert, data.ITEMS)
+        await set_fsync("off")
+        assert (
+            await side.pool.fetchval("SELECT count(*) FROM logged") > figures["rate"] * job.seconds
+        )
+        return figures
+
+    return with_pool(job, body)
+
+
 def thousand(job: Job) -> Figures:
     async def body(side: Any) -> Figures:
         async def call(first: int) -> Any:

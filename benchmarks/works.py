@@ -6,8 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from . import changes, limits, memory, orm, statements
+from .distance import far_away
 from .measure import Figures, Job
 
+MULTIPLEXED, NAMED = "gpool, multiplexed", "gpool, named parameters"
 TUNED, PYPGOUTPUT = "tuned asyncpg", "psycopg2 + pypgoutput"
 BATCHES, SINGLY = "gpool, batches()", "gpool, one at a time"
 
@@ -37,6 +39,11 @@ def _point(job: Job, tasks: int) -> Figures:
     return statements.point(job, tasks)
 
 
+def _distant(job: Job) -> Figures:
+    with far_away(job.dsn, 0.002) as url:
+        return statements.point(replace(job, dsn=url), tasks=500)
+
+
 def _long_queue(job: Job) -> Figures:
     tasks = int(job.side.split()[1].replace(",", ""))
     # Long enough for the starting and ending of the tasks not to count.
@@ -48,22 +55,44 @@ WORKS = {
         "Point query, 64 tasks on 10 connections",
         partial(_point, tasks=64),
         [
-            *["gpool", TUNED, "asyncpg", "psycopg_pool", "SQLAlchemy", "psycopg in trio threads"],
+            *[MULTIPLEXED, TUNED, "gpool", NAMED, "psycopg_pool", "asyncpg", "SQLAlchemy"],
+            "psycopg in trio threads",
             *["gpool through PgBouncer", "gpool with reset_query", "pgbench"],
         ],
-        (Goal(TUNED, 1.3, 2), Goal("psycopg_pool", 2.5, 4)),
+        (
+            Goal(TUNED, 3, 5, MULTIPLEXED),
+            Goal(TUNED, 1.3, 2),
+            Goal("psycopg_pool", 2.5, 4),
+            Goal("gpool", 0.95, 1, NAMED),
+        ),
     ),
     "crowd": Work(
         "Point query, 5,000 tasks",
         partial(_point, tasks=5000),
-        ["gpool", TUNED],
-        (Goal(TUNED, 1.3, 2),),
+        [MULTIPLEXED, TUNED, "gpool"],
+        (Goal(TUNED, 3, 5, MULTIPLEXED), Goal(TUNED, 1.3, 2)),
+    ),
+    "distant": Work(
+        "Point query, 500 tasks, 2 ms away",
+        _distant,
+        [MULTIPLEXED, TUNED],
+        (Goal(TUNED, 4, 8, MULTIPLEXED),),
     ),
     "alone": Work(
         "Point query, one task",
         partial(_point, tasks=1),
-        ["gpool", TUNED, "pgbench"],
-        (Goal(TUNED, 0.9, 1.2),),
+        [MULTIPLEXED, "gpool", TUNED, "pgbench"],
+        (Goal("gpool", 0.8, 1, MULTIPLEXED), Goal(TUNED, 0.9, 1.2)),
+    ),
+    "insert": Work(
+        "Single-row insert, 64 tasks, fsync off",
+        partial(statements.insert, tasks=64, fsync=False),
+        [MULTIPLEXED, TUNED, "gpool"],
+    ),
+    "durable": Work(
+        "Single-row insert, 64 tasks, fsync on",
+        partial(statements.insert, tasks=64, fsync=True),
+        [MULTIPLEXED, TUNED, "gpool"],
     ),
     "fetch": Work(
         "1,000-row fetch, 10 tasks", statements.thousand, ["gpool", TUNED], (Goal(TUNED, 1, 1.5),)
