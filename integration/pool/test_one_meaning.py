@@ -158,7 +158,7 @@ async def test_a_setting_that_the_database_would_misread_is_refused(cluster, dsn
     async with gpool.open_pool(dsn, settings=settings) as pool:
         assert await pool.fetchval("SHOW search_path") == settings["search_path"]
     with temporary_database(cluster, "ENCODING WIN1252 LOCALE 'C' TEMPLATE template0") as narrow:
-        with pytest.raises(gpool.Error, match="WIN1252.*ASCII"):
+        with pytest.raises(gpool.Error, match=r"WIN1252.*ASCII"):
             async with gpool.open_pool(narrow, settings=settings):
                 pass
 

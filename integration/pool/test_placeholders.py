@@ -34,7 +34,8 @@ async def test_every_call_takes_names(pool, items):
 
 
 async def test_names_inside_quotes_and_comments_are_left_alone(pool):
-    select = """SELECT '$a', E'\\'$a', $$ $a $$, $q$ $a $q$ AS "$a", /* $b /* $c */ */ $id AS x$y -- $d"""
+    select = """SELECT '$a', E'\\'$a', $$ $a $$, $q$ $a $q$ AS "$a",
+        /* $b /* $c */ */ $id AS x$y -- $d"""
     row = await pool.fetchrow(select, params={"id": 7})
     assert row == ("$a", "'$a", " $a ", " $a ", 7) and row["$a"] == " $a " and row["x$y"] == 7
     composed = sql.SQL("SELECT {}, $id").format("$id")

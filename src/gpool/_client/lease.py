@@ -41,8 +41,29 @@ class Lease(ABC, Generic[S]):
         self.in_use = False  # A turn is under way.
         self._released = False
 
-    def run(self, sql: object, *args: Any) -> Awaitable[Any]:
-        return self._call(None, sql, args)
+    @enable_ki_protection
+    async def run(self, sql: object, *args: Any) -> Any:
+        """The fast path. It repeats parts of `_call` and `enter`, which saves a twentieth."""
+        if type(sql) is not str or self.instruments.installed or not self._begin_turn_now(sql):
+            return await self._call(None, sql, args)
+        session = self.session
+        state, in_transaction = session.transactions, False
+        try:
+            if state.levels:
+                state.check_usable(state.levels[-1], state.begin_deferred or session.in_transaction)
+            in_transaction = bool(state.levels) or session.in_transaction
+            await checkpoint_if_cancelled()
+            result = await session.run(sql, *args)
+        except BaseException as error:
+            try:
+                self.failed(error, in_transaction)
+            finally:
+                self.leave()
+            raise
+        self.in_use = False
+        if state.pending:
+            self.clean_up_soon()
+        return result
 
     def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
         return self._call(operation, sql, args)
@@ -160,6 +181,10 @@ class Lease(ABC, Generic[S]):
 
     # The rest matter only in a pool.
 
+    def _begin_turn_now(self, sql: str) -> bool:
+        """Do `_begin_turn` and `note_statement` if they would neither raise nor wait."""
+        return False
+
     @property
     def is_unused(self) -> bool:
         """Whether this lease is known to have run no statement yet."""
@@ -219,6 +244,15 @@ class PooledLease(Lease[S]):
             self.note_task()
         self.in_use = True
         return pooled.cleanup is not None
+
+    def _begin_turn_now(self, sql: str) -> bool:
+        pooled = self._pooled
+        if self.in_use or self._released or pooled.close_reason or pooled.cleanup:
+            return False
+        if self._lender.process.forked or pooled.task is not current_task():
+            return False
+        self.in_use, pooled.last_statement = True, sql
+        return True
 
     async def wait_for_cleanup(self) -> None:
         if not self._released and (cleanup := self._pooled.cleanup) is not None:

@@ -66,6 +66,7 @@ class Multiplexer:
         self._client = client
         self._lender = client.lender
         self._connections = client.lender.connections
+        self._process = client.lender.process
         self._joinable: list[_Borrowed] = []  # The newest is first.
         self._waiting: OrderedDict[Task, None] = OrderedDict()  # Ours, in the pool's queue.
 
@@ -130,7 +131,8 @@ class Multiplexer:
 
     def _with_room(self, now: float) -> _Borrowed | None:
         connections = self._connections
-        if len(connections.waiters) > len(self._waiting) or self._lender.process.forked:
+        waiters = connections.waiters
+        if len(waiters.others) > len(self._waiting) or waiters.holders or self._process.forked:
             self._joinable.clear()
         for borrowed in self._joinable:
             if borrowed.room(now) > 0 and not connections.wants_back(borrowed.pooled, now):

@@ -149,7 +149,11 @@ class Statements:
             self._pgconn.send_query_params(
                 statement.text, values, statement.types, formats, statement.binary
             )
-        if (size := sum(map(len, filter(None, values)), len(statement.text))) > HUGE:
+        size = len(statement.text)
+        for value in values:
+            if value:
+                size += len(value)
+        if size > HUGE:
             self._link.note_size(size)
         return size
 
