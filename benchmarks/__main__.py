@@ -35,7 +35,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--rows", type=int, default=300_000, help="in a backlog of changes")
     parser.add_argument("--goals", action="store_true", help="only the sides that have a floor")
     parser.add_argument("--smoke", action="store_true", help="only see that everything runs")
-    parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md")
+    parser.add_argument("--publish", action="store_true", help="rewrite the published figures")
     arguments = parser.parse_args()
     if unknown := set(arguments.works).difference(WORKS):
         parser.error(f"no work {min(unknown)!r}; choose from {', '.join(WORKS)}")
@@ -83,7 +83,7 @@ def main() -> None:
     results = {name: rounds for name, rounds in results.items() if rounds}
     print(report.tables(results))
     if arguments.publish:
-        report.publish(results, version.split()[0], arguments.rounds)
+        report.publish(results, version.split()[0], arguments.rounds, arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from .measure import Figures
-from .works import WORKS, Goal, Work
+from .works import HEADLINES, WORKS, Goal, Work
 
 Rounds = dict[str, list[Figures]]  # By side.
 Results = dict[str, Rounds]  # By work.
@@ -70,11 +70,11 @@ def tables(results: Results) -> str:
     )
 
 
-def _machine(server: str, rounds: int) -> str:
+def _machine(server: str, rounds: int, seconds: float) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
     return (
-        f"Medians of {rounds} rounds on {os.cpu_count()} cores "
+        f"Medians of {rounds} rounds of {seconds:g} s on {os.cpu_count()} cores "
         f"({model[1] if model else platform.machine()}, {platform.system()}), which the client and "
         f"the server share. PostgreSQL {server}, Python {platform.python_version()}, {libraries}."
     )
@@ -90,7 +90,7 @@ def _chart(results: Results) -> None:
         for goal in work.goals
         if work.figure == "rate"
     ]
-    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    figure = Figure(figsize=(8, 1 + 0.42 * len(bars)), layout="constrained")
     axes = figure.subplots()
     for at, (_, found, floor) in enumerate(bars):
         ratio = median(found)
@@ -106,10 +106,25 @@ def _chart(results: Results) -> None:
     figure.savefig(DOCS / "performance.png", dpi=110)
 
 
-def publish(results: Results, server: str, rounds: int) -> None:
-    """Replace the figures in docs/performance.md, and its chart."""
-    _chart(results)
-    page, mark = DOCS / "performance.md", "<!-- written by the benchmark -->"
+def _headlines(results: Results) -> str:
+    rows = []
+    for name, side in HEADLINES:
+        work = WORKS[name]
+        goal = next(goal for goal in work.goals if goal.side == side)
+        ratio = median(ratios(work, results[name], goal))
+        rows.append([_title(work, goal), goal.peer, f"{ratio:.1f}"])
+    return _table("Work|Against|Ratio", rows)
+
+
+def _replace_figures(page: Path, figures: str) -> None:
+    mark = "<!-- written by the benchmark -->"
     before, _, after = page.read_text(encoding="utf-8").split(mark)
-    figures = f"{_machine(server, rounds)}\n\n{tables(results)}"
     page.write_text(f"{before}{mark}\n\n{figures}\n\n{mark}{after}", encoding="utf-8")
+
+
+def publish(results: Results, server: str, rounds: int, seconds: float) -> None:
+    """Replace the figures in the README and in docs/performance.md, and its chart."""
+    _replace_figures(DOCS.parent / "README.md", _headlines(results))
+    machine = _machine(server, rounds, seconds)
+    _replace_figures(DOCS / "performance.md", f"{machine}\n\n{tables(results)}")
+    _chart(results)

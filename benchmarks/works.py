@@ -188,3 +188,14 @@ WORKS = {
         figure="p50",
     ),
 }
+
+# The works and sides whose first goal the README repeats.
+HEADLINES = [
+    ("point", MULTIPLEXED),
+    ("distant", MULTIPLEXED),
+    ("point", "gpool"),
+    ("transaction", "gpool"),
+    ("copy", "gpool"),
+    ("orm", "gpool"),
+    ("changes", BATCHES),
+]
