@@ -67,6 +67,8 @@ class Teller:
                 ending, cause = "raised", f" {type(error).__name__}"
                 if not is_documented(error):
                     record.violation(f"{operation.__name__} raised\n{traceback.format_exc()}")
+            if outcome == ABSENT and operation is Teller.multiplexed_transfer:
+                outcome = UNKNOWN  # It may run on, but only whole and only once.
             record.operations[ending] += 1
             story = f"{operation.__name__} {ending}{cause}"
             for number, survives in self.undecided.items():
@@ -160,6 +162,33 @@ class Teller:
         assert echoed == token, "another's result"
         assert xid is None, "inside another's transaction"
 
+    async def multiplexed_transfer(self, pool):
+        debit, credit = self.new_transfer()
+        sql = f"{INSERT}, ($4, $5, $6) RETURNING transfer"
+        assert await pool.multiplexed.fetchval(sql, *debit, *credit) == debit[0], "another's result"
+
+    async def multiplexed_echoes(self, pool):
+        """Several at once, so that they share a connection, each under a deadline of its own."""
+        errors = []
+
+        async def echo(token, pause, patience):
+            sql = "SELECT $1::bigint, pg_current_xact_id_if_assigned(), pg_sleep($2)"
+            try:
+                with trio.move_on_after(patience):
+                    row = await pool.multiplexed.fetchrow(sql, token, pause)
+                    assert row[:2] == (token, None), "another's result or transaction"
+            except Exception as error:
+                if not is_documented(error):
+                    self.record.violation(f"a multiplexed echo raised\n{traceback.format_exc()}")
+                errors.append(error)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(8):
+                pause, patience = self.rng.choice([0.0, 0.0, 0.004]), self.rng.choice([5, 0.003])
+                nursery.start_soon(echo, self.record.new_number(), pause, patience)
+        if errors:
+            raise errors[0]
+
     async def audit(self, pool):
         accounts = await pool.fetch("SELECT * FROM accounts")
         total = sum(account["balance"] for account in accounts)
@@ -171,6 +200,7 @@ OPERATIONS = [
     *[Teller.transaction, Teller.rolled_back, Teller.left_open, Teller.savepoint, Teller.retried],
     *[Teller.batch, Teller.many, Teller.copy, Teller.abandoned_query, Teller.abandoned_cursor],
     *[Teller.echo, Teller.echo, Teller.audit],
+    *[Teller.multiplexed_transfer, Teller.multiplexed_echoes],
 ]
 
 

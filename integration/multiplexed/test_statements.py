@@ -81,6 +81,30 @@ async def test_a_callers_own_mistakes_reach_nobody_else(single):
     assert all(isinstance(error, psycopg.ProgrammingError) for error in errors)
 
 
+async def test_whatever_a_connection_did_before_leaves_no_mark(single):
+    async def stream(x):
+        async with x.query("SELECT generate_series(1, 300)") as rows:
+            await anext(rows)
+
+    async def in_a_transaction(x):
+        async with x.transaction() as tx:
+            await stream(tx)
+
+    async def copy_out(x):
+        async with x.copy_out("COPY (SELECT 1) TO STDOUT") as chunks:
+            await anext(chunks)
+
+    for before in (stream, in_a_transaction, copy_out):
+        await before(single)
+        assert await outcomes(single, (ECHO, 1), (ECHO, 2)) == [1, 2]
+    # Nor does the mode reach gpool's other pipelines.
+    await stream(single)
+    assert (await single.executemany(ECHO, [(1,)])).rows == [(1,)]
+    await stream(single)
+    async with single.transaction() as tx:
+        assert await tx.fetch(ECHO, 1) == [(1,)]
+
+
 async def test_rows_are_made_in_the_callers_context(single):
     who = contextvars.ContextVar("who")
 

@@ -144,8 +144,8 @@ class Multiplexer:
         borrowed = _Borrowed(pooled) if pooled else await self._wait(may_join, since)
         try:
             await checkpoint_if_cancelled()  # It may have been cancelled since it was woken.
-            if borrowed.pooled.conn.is_direct is None:
-                await borrowed.pooled.conn.check_direct()
+            if borrowed.pooled.conn.may_share is None:
+                await borrowed.pooled.conn.get_ready_to_share()
         except BaseException as error:
             try:
                 handle_error(self._lender, borrowed.pooled, error)
@@ -200,9 +200,7 @@ class Multiplexer:
 
 def _bind(session: PostgresSession, sql: str, args: Any, prepare: bool) -> Bound | None:
     """Return `None` if the statement must run in the ordinary way."""
-    if not session.is_direct:
-        # A pooler may pass the backend to another client at one statement's Sync, when it has
-        # already forwarded half of the next. The other half then meets somebody else's SQL.
+    if not session.may_share:
         return None
     try:
         return session.statements.bind_now(sql, args, prepare)

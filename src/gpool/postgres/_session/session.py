@@ -59,7 +59,7 @@ class PostgresSession(Session):
             link, self.converter, self.cache, self.effects, self.transactions, self.catch_up
         )
         self.run = self.statements.run
-        self.is_direct: bool | None = None  # No pooler is in between. `check_direct` finds out.
+        self.may_share: bool | None = None  # With `None`, `get_ready_to_share` must come first.
         self._config = config
 
     def on_notice(self, report: Callable[..., None]) -> None:
@@ -114,11 +114,23 @@ class PostgresSession(Session):
         transformer = self.converter.transformer()
         return cast(Result, await loading.load(results.summary, transformer, result, None, Row))
 
-    async def check_direct(self) -> None:
-        """A pooler has to make up the process number that it gives for cancel requests."""
+    def read_rows_in_chunks(self, size: int) -> None:
+        """Have the statement that was just sent give its rows a few at a time."""
+        self.pgconn.set_chunked_rows_mode(size)
+        # libpq stays in this mode until the next command outside a pipeline, so the first
+        # statement of a pipeline would get it too.
+        self.may_share = None
+
+    async def get_ready_to_share(self) -> None:
+        """Find out whether callers may pipeline here, which they may not through a pooler.
+
+        A pooler may pass the backend to another client at one statement's Sync, when it has
+        already forwarded half of the next. The other half then meets somebody else's SQL. It
+        gives itself away by the process number that it makes up for cancel requests.
+        """
         self.pgconn.send_query(b"SELECT pg_catalog.pg_backend_pid()")
         answer = (await self.link.collect_whole())[-1]
-        self.is_direct = answer.ntuples == 1 and answer.get_value(0, 0) == b"%d" % self.backend_pid
+        self.may_share = answer.ntuples == 1 and answer.get_value(0, 0) == b"%d" % self.backend_pid
 
     def await_outcome(
         self, answer: Callable[[], Awaitable[T]], *, commits: bool, interrupt: bool

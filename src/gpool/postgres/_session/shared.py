@@ -73,7 +73,7 @@ class SharedSession:
         self._bytes = 0
         self._unwritten = 0
         self._write_blocked = False
-        self._result: PGresult | None = None  # The oldest call's latest, until its Sync comes.
+        self._result: PGresult | None = None  # The oldest call's, or the error of its commit.
         self._reads = 0  # Since a call was last answered.
         self._alone: trio.CancelScope | None = None  # Around a caller who reads for itself.
         self._tasks: tuple[trio.CancelScope, ...] = ()
@@ -190,7 +190,7 @@ class SharedSession:
                 call = calls.popleft()
                 self._bytes -= call.size
                 call.finish(self._outcome(call))
-            elif self._result is None or self._result.status != FATAL_ERROR:
+            elif self._result is None or result.status == FATAL_ERROR != self._result.status:
                 self._result = result
                 if self._reads > 1:  # One read is never larger than the buffer was.
                     self._link.weigh(result)

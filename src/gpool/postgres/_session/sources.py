@@ -37,7 +37,7 @@ class QuerySource(Source[PostgresSession, Any]):
         else:
             self._statement, values, formats = await session.statements.bind(sql, self._args)
             session.statements.send(self._statement, values, formats)
-            session.pgconn.set_chunked_rows_mode(_ROWS_PER_CHUNK)
+            session.read_rows_in_chunks(_ROWS_PER_CHUNK)
             await session.link.flush()
         return await self.read(session)
 
