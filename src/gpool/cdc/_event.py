@@ -46,6 +46,8 @@ class Column:
     type_name: str = field(default="", compare=False)
     """The type as SQL declares it, such as `numeric(10,2)`. Empty if it is not known."""
     in_primary_key: bool = field(default=False, compare=False)
+    base_type_oid: int = field(default=0, compare=False)
+    """In an event with a row, the built-in type under this column's domain. Otherwise 0."""
 
     def __setstate__(self, state: Values | list[Any]) -> None:
         if isinstance(state, list):  # Older pickles have the first four fields, in order.

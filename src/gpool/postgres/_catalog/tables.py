@@ -22,6 +22,14 @@ SELECT a.atttypid, a.atttypmod, coalesce(({_TYPE_NAME}), '')
 FROM unnest({{}}::oid[], {{}}::int[]) a(atttypid, atttypmod)
 """
 
+# A domain may stand on another. Built-in types have OIDs below 10,000.
+_BASE_TYPE = """
+WITH RECURSIVE under(oid) AS (
+  SELECT typbasetype FROM pg_type WHERE oid = a.atttypid
+  UNION ALL SELECT typbasetype FROM pg_type JOIN under USING (oid))
+SELECT coalesce(max(oid::int8), 0) FROM under WHERE oid < 10000
+"""
+
 # Row filters and column lists are read as JSON, because 14 has no such columns.
 _TABLES = f"""
 SELECT c.oid, n.nspname, c.relname, c.relkind = 'p', to_jsonb(t) ->> 'rowfilter',
@@ -30,7 +38,7 @@ SELECT c.oid, n.nspname, c.relname, c.relkind = 'p', to_jsonb(t) ->> 'rowfilter'
         SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate
           AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END
           AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])),
-      ({_TYPE_NAME})) ORDER BY a.attnum)
+      ({_TYPE_NAME}), ({_BASE_TYPE})) ORDER BY a.attnum)
     FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
       AND (a.attgenerated = '' OR {{}}::bool)
       AND coalesce(to_jsonb(t) -> 'attnames' ? a.attname::text, true)),
@@ -84,8 +92,8 @@ async def describe(
         partial = not found.keys() >= set(key or ())
         in_key = () if partial else key or ()
         columns = tuple(
-            Column(name, type_oid, modifier, is_key, type_name, number in in_key)
-            for number, (name, type_oid, modifier, is_key, type_name) in found.items()
+            Column(name, type_oid, modifier, is_key, type_name, number in in_key, base)
+            for number, (name, type_oid, modifier, is_key, type_name, base) in found.items()
         )
         tables.append(
             PublishedTable(

@@ -128,8 +128,9 @@ class Decoder:
         for _ in range(width):
             [flags], name = fields.numbers("!B"), fields.string()
             type_oid, modifier = fields.numbers("!Ii")
-            columns.append(Column(name, type_oid, modifier, bool(flags & 1)))
-        types = [(c.name, self._base_types.get(c.type_oid, c.type_oid)) for c in columns]
+            base = self._base_types.get(type_oid, 0)
+            columns.append(Column(name, type_oid, modifier, bool(flags & 1), base_type_oid=base))
+        types = [(c.name, c.base_type_oid or c.type_oid) for c in columns]
         has_key = identity == _DEFAULT_IDENTITY and any(column.is_key for column in columns)
         described = Described(oid, tuple(columns), has_key)
         self._relations[oid] = (
@@ -142,7 +143,7 @@ class Decoder:
     def _type(self, fields: _Fields) -> None:
         # For a domain, the OID is its own and the name is its base type's.
         [oid], schema, name = fields.numbers("!I"), fields.string(), fields.string()
-        self._base_types[oid] = (not schema and builtin_oid(name)) or oid
+        self._base_types[oid] = (not schema and builtin_oid(name)) or 0
 
     def _truncate(self, fields: _Fields) -> list[Event]:
         [count] = fields.numbers("!Ix")

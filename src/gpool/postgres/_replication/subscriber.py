@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from typing import Any, TypeVar, TypeVarTuple
 
 import psycopg
 import trio
 
-from ... import cdc
+from ... import _options, cdc
 from ..._errors import CommitUnknownError
 from ..._misuse import Opening
 from ..._nursery import Background, open_background
@@ -18,6 +19,7 @@ from .._catalog import identity, publications, slots
 from .._catalog.queries import require_logical
 from .._sql import oneshot
 from .._sql.names import Table, TableName, check_name
+from .._sql.oneshot import fetch
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
 from .connection import CLEANUP_TIMEOUT, is_transient, ordinary_link
@@ -79,6 +81,7 @@ class Subscriber(cdc.Subscriber):
         snapshot: bool = False,
         manual_ack: bool = False,
         heartbeats: bool = False,
+        typed: bool | None = None,
     ) -> AbstractAsyncContextManager[cdc.CheckpointStream, None]:
         """Stream changes for the length of an `async with` block.
 
@@ -87,6 +90,7 @@ class Subscriber(cdc.Subscriber):
             snapshot: If the slot does not exist, load the existing rows first, then create it.
             manual_ack: Count an event as done only on `stream.ack(event)`.
             heartbeats: Deliver idle progress as events, so that a gap can be proven.
+            typed: Overrides the subscriber's option, for this stream.
 
         Leaving the block confirms what is done and frees the slot, even when cancelled.
         """
@@ -94,11 +98,16 @@ class Subscriber(cdc.Subscriber):
         request = read_request(
             self._config, after, snapshot=snapshot, manual_ack=manual_ack, heartbeats=heartbeats
         )
-        opening: Any = Opening(self._stream(request), "subscriber.subscribe() as stream")
+        config = self._config
+        if typed is not None:
+            config = replace(config, typed=_options.flag("typed", typed))
+        opening: Any = Opening(self._stream(config, request), "subscriber.subscribe() as stream")
         return opening  # type: ignore[no-any-return]
 
     @asynccontextmanager
-    async def _stream(self, request: Request) -> AsyncIterator[cdc.CheckpointStream]:
+    async def _stream(
+        self, config: Config, request: Request
+    ) -> AsyncIterator[cdc.CheckpointStream]:
         self._check_open()
         if self._reconnector is not None and not self._reconnector.finished.is_set():
             raise cdc.AlreadySubscribedError(
@@ -106,7 +115,7 @@ class Subscriber(cdc.Subscriber):
                 "its events among tasks, use subscribe(manual_ack=True)"
             )
         self._reconnector = reconnector = Reconnector(
-            self._config, request, self._last_known, self._observers
+            config, request, self._last_known, self._observers
         )
         self._background.start_soon(reconnector.run, name=f"gpool stream of {self._config.slot}")
         try:
@@ -237,6 +246,11 @@ class Subscriber(cdc.Subscriber):
 
     async def drop_slot(self, name: str) -> None:
         await self._call(self._config.source, slots.drop, slot_name(name))
+
+    async def database_name(self) -> str:
+        """Ask the server for the name of the database that the changes come from."""
+        rows = await self._call(self._config.source, fetch, "SELECT pg_catalog.current_database()")
+        return str(rows[0][0])
 
     async def slot_status(self) -> cdc.SlotStatus:
         if (slot := await self._call(self._config.source, slots.find, self._config.slot)) is None:
