@@ -16,6 +16,7 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.group-test
 	@scripts/install pgbouncer
+	@scripts/install mariadb
 	$(WITH_SERVER) -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.group-dev
@@ -26,6 +27,7 @@ lint: $(VENV)/.group-dev
 	$(BIN)/lint-imports
 
 checks: $(VENV)/.group-dev
+	@scripts/install mariadb
 	$(WITH_SERVER) -m pytest -q -n 2 integration/packaging $(ARGS)
 
 docs: $(VENV)/.group-docs
@@ -33,6 +35,7 @@ docs: $(VENV)/.group-docs
 
 bench: $(VENV)/.group-bench $(VENV)/.group-bench-no-deps
 	@scripts/install pgbouncer
+	@scripts/install mariadb
 	$(WITH_SERVER) -m benchmarks $(ARGS)
 
 bench-replicas: $(VENV)/.installed

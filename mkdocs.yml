@@ -41,6 +41,7 @@ nav:
       - engine.md
       - sqlalchemy.md
       - recipes.md
+      - databases.md
       - testing.md
   - Change data capture:
       - cdc/index.md

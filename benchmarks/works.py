@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from . import changes, limits, memory, orm, statements
+from . import changes, limits, memory, mysql, orm, statements
 from .distance import far_away
 from .measure import Figures, Job
 
@@ -137,6 +137,12 @@ WORKS = {
         partial(orm.core_select, tasks=64),
         [orm.ON_GPOOL, orm.ON_ASYNCPG],
         (Goal(orm.ON_ASYNCPG, 1, 1.3),),
+    ),
+    "mysql": Work(
+        "MySQL point query, 64 tasks on 10 connections",
+        partial(mysql.point, tasks=64),
+        list(mysql.SIDES),
+        (Goal(mysql.IN_THREADS, 0.9, 1),),
     ),
     "statistics": Work(
         "One statistics() call, 5,000 tasks",

@@ -9,6 +9,7 @@ import pytest
 import gpool
 from gpool.testing import temporary_server
 
+from .support.mysql import run_mysql
 from .support.pgbouncer import run_pgbouncer
 from .support.proxy import run_proxy
 from .support.servers import temporary_database
@@ -78,6 +79,20 @@ def pgbouncer(dsn):
     """`dsn` through PgBouncer in transaction mode, with two backends."""
     with run_pgbouncer(dsn) as conninfo:
         yield conninfo
+
+
+@pytest.fixture(scope="session")
+def mysql_server():
+    """The MariaDB or MySQL that tests share. GPOOL_MYSQLD chooses the program."""
+    with run_mysql() as server:
+        yield server
+
+
+@pytest.fixture
+def mysql_url(mysql_server):
+    """An empty MySQL database, which is dropped afterwards."""
+    with mysql_server.temporary_database() as url:
+        yield url
 
 
 @pytest.fixture

@@ -20,7 +20,14 @@ from gpool.postgres._pool import PoolOptions
 from gpool.postgres._replication import SubscriberOptions
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["gpool", "gpool.cdc", "gpool.postgres", "gpool.sqlalchemy", "gpool.testing"]
+MODULES = [
+    "gpool",
+    "gpool.cdc",
+    "gpool.dbapi",
+    "gpool.postgres",
+    "gpool.sqlalchemy",
+    "gpool.testing",
+]
 OPTIONS = {
     "gpool.open_cluster": ClusterOptions,
     "gpool.open_pool": PoolOptions,

@@ -1,12 +1,14 @@
 """A user's program, for type checkers alone. They must flag the marked lines and no others."""
 
+import sqlite3
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, assert_type
 
 import trio
 
 import gpool
-from gpool import cdc, postgres
+from gpool import cdc, dbapi, postgres
 from gpool.testing import temporary_server
 
 
@@ -63,6 +65,26 @@ async def other_vendors(dsn: str) -> None:
     async with gpool.open_engine() as engine:
         assert_type(await engine.open_pool("shop", dsn, max_conns=2), postgres.Pool)
         assert_type(engine.pool("shop"), gpool.Pool)
+
+
+async def other_databases(url: str, engine: gpool.Engine) -> None:
+    async with gpool.open_pool(Path("app.db"), vendor="sqlite", busy_timeout=1) as pool:
+        assert_type(pool, dbapi.Pool)
+        assert_type(await pool.fetch("", into=User), list[User])
+        assert_type((await pool.execute("")).lastrowid, int | None)
+    async with gpool.open_pool(url, vendor="mysql", max_conns=2) as pool:
+        assert_type(pool, dbapi.Pool)
+    async with gpool.open_pool(vendor="dbapi", connect=lambda: sqlite3.connect("")) as pool:
+        assert_type(pool, dbapi.Pool)
+    assert_type(await engine.open_pool("a", "app.db", vendor="sqlite"), dbapi.Pool)
+    assert_type(await engine.open_pool("b", url, vendor="mysql"), dbapi.Pool)
+    await pool.copy_from("users", [], [])  # flagged
+
+
+def blocking_drivers(
+    pool: dbapi.Pool, conn: dbapi.Connection, tx: dbapi.Transaction
+) -> tuple[gpool.Pool, gpool.Connection, gpool.Transaction]:
+    return pool, conn, tx
 
 
 def pools(x: postgres.Pool) -> tuple[gpool.Pool, gpool.Executor, gpool.BulkCopier, gpool.Batcher]:

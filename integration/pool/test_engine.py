@@ -1,10 +1,7 @@
-import sqlite3
-
 import pytest
 import trio
 
 import gpool
-from docs.examples import sqlite_vendor
 
 from ..support.waiting import until
 from .helpers import backends, sleeping, task_count
@@ -52,34 +49,3 @@ async def test_a_subscriber_sits_in_an_engine(dsn, admin, items):
                 assert event.after["id"] == "1"
                 break
     assert not backends(admin)
-
-
-async def test_an_outside_vendor_sits_beside_postgres(dsn):
-    async with gpool.open_engine() as engine:
-        postgres = await engine.open_pool("postgres", dsn)
-        sqlite = await engine.open_pool("sqlite", ":memory:", vendor="sqlite", timeout=1)
-        assert isinstance(sqlite, sqlite_vendor.Pool)
-        for pool in (postgres, sqlite):
-            await pool.execute("CREATE TABLE t (n int UNIQUE)")
-            async with pool.acquire() as conn, conn.transaction() as tx:
-                await tx.execute("INSERT INTO t VALUES (1)")
-                async with tx.transaction() as savepoint:
-                    await savepoint.execute("INSERT INTO t VALUES (2)")
-                    await savepoint.rollback()
-                async with tx.query("SELECT n FROM t") as rows:
-                    assert [row["n"] async for row in rows] == [1]
-                    assert isinstance(rows, gpool.Rows)
-                assert isinstance(conn, gpool.Connection) and isinstance(tx, gpool.Transaction)
-                assert isinstance(conn, gpool.Notifier) == (pool is postgres)
-                for x in (pool, conn, tx):
-                    assert isinstance(x, gpool.Executor)
-                    assert isinstance(x, gpool.BulkCopier) == (pool is postgres)
-                    assert isinstance(x, gpool.Batcher) == (pool is postgres)
-            stats = pool.statistics()
-            assert isinstance(pool, gpool.Pool) and stats.acquire_count == 2
-            assert isinstance(stats, gpool.Occupancy) and isinstance(stats, gpool.Acquisition)
-        with pytest.raises(sqlite3.IntegrityError):
-            await sqlite.executemany("INSERT INTO t VALUES (?)", [(3,), (1,)])
-        assert await sqlite.fetch("SELECT n FROM t", into=dict) == [{"n": 1}]
-    with pytest.raises(gpool.PoolClosedError):
-        await sqlite.execute("SELECT 1")

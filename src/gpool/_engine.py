@@ -12,10 +12,14 @@ from . import _open
 from ._members import Members
 from ._misuse import Opening
 from ._nursery import Background, open_background, without_cancellations
+from ._registry import takes_a_name
 
 if TYPE_CHECKING:
-    from . import cdc, postgres
+    from os import PathLike
+
+    from . import cdc, dbapi, postgres
     from ._interfaces import Pool
+    from .dbapi._options import UnnamedDbapiOptions, UnnamedOptions, UnnamedSqliteOptions
     from .postgres._pool import UnnamedPoolOptions
     from .postgres._replication import SubscriberOptions
 
@@ -47,12 +51,34 @@ class Engine:
     ) -> postgres.Pool: ...
     @overload
     async def open_pool(
+        self,
+        name: str,
+        conninfo: str | PathLike[str],
+        *,
+        vendor: Literal["sqlite"],
+        **options: Unpack[UnnamedSqliteOptions],
+    ) -> dbapi.Pool: ...
+    @overload
+    async def open_pool(
+        self,
+        name: str,
+        conninfo: str,
+        *,
+        vendor: Literal["mysql"],
+        **options: Unpack[UnnamedOptions],
+    ) -> dbapi.Pool: ...
+    @overload
+    async def open_pool(
+        self, name: str, *, vendor: Literal["dbapi"], **options: Unpack[UnnamedDbapiOptions]
+    ) -> dbapi.Pool: ...
+    @overload
+    async def open_pool(
         self, name: str, conninfo: str = "", *, vendor: str, **options: object
     ) -> Pool: ...
-    async def open_pool(self, name: str, conninfo: str = "", **options: Any) -> Any:
+    async def open_pool(self, name: str, conninfo: Any = "", **options: Any) -> Any:
         """Open a pool as `gpool.open_pool` would, register it, and return it."""
-        if options.get("vendor", "postgres") == "postgres":
-            options["name"] = name  # Other vendors may have no such option.
+        if takes_a_name(options.get("vendor", "postgres")):
+            options["name"] = name
         return await self._pools.open(name, _open.open_pool(conninfo, **options))
 
     def add_pool(self, name: str, pool: Pool) -> None:

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 from ._registry import open_by_vendor
 
 if TYPE_CHECKING:
-    from . import cdc, postgres
+    from os import PathLike
+
+    from . import cdc, dbapi, postgres
     from ._interfaces import Pool
+    from .dbapi._options import DbapiOptions, MysqlOptions, SqliteOptions
     from .postgres._pool import PoolOptions
     from .postgres._replication import SubscriberOptions
 
@@ -20,9 +23,21 @@ def open_pool(
 ) -> AbstractAsyncContextManager[postgres.Pool, None]: ...
 @overload
 def open_pool(
+    conninfo: str | PathLike[str], *, vendor: Literal["sqlite"], **options: Unpack[SqliteOptions]
+) -> AbstractAsyncContextManager[dbapi.Pool, None]: ...
+@overload
+def open_pool(
+    conninfo: str, *, vendor: Literal["mysql"], **options: Unpack[MysqlOptions]
+) -> AbstractAsyncContextManager[dbapi.Pool, None]: ...
+@overload
+def open_pool(
+    *, vendor: Literal["dbapi"], **options: Unpack[DbapiOptions]
+) -> AbstractAsyncContextManager[dbapi.Pool, None]: ...
+@overload
+def open_pool(
     conninfo: str = "", *, vendor: str, **options: object
 ) -> AbstractAsyncContextManager[Pool, None]: ...
-def open_pool(conninfo: str = "", *, vendor: str = "postgres", **options: Any) -> Any:
+def open_pool(conninfo: Any = "", *, vendor: str = "postgres", **options: Any) -> Any:
     """Open a connection pool, for the length of an `async with` block.
 
     Options are checked here, before any I/O. Entering connects, unless `lazy=True`, and

@@ -19,6 +19,13 @@ Factory = Callable[..., AbstractAsyncContextManager[Any]]
 
 _factories: dict[str, dict[str, Factory]] = {"pool": {}, "subscriber": {}}
 
+# These are never registered, so a program's own vendor of the same name always wins.
+_THREADED = {
+    "dbapi": "gpool.dbapi._generic",
+    "mysql": "gpool.dbapi._mysql",
+    "sqlite": "gpool.dbapi._sqlite",
+}
+
 
 def register_pool(vendor: str, factory: Callable[..., AbstractAsyncContextManager[Pool]]) -> None:
     """Make `open_pool(conninfo, vendor=vendor, **options)` call `factory(conninfo, **options)`."""
@@ -40,13 +47,29 @@ def _register(kind: str, vendor: str, factory: Factory) -> None:
     _factories[kind][_options.text("vendor", vendor)] = factory
 
 
+def takes_a_name(vendor: object) -> bool:
+    """Whether this is one of gpool's own pool vendors. Others may have no `name` option."""
+    return vendor == "postgres" or (vendor in list(_THREADED) and vendor not in _factories["pool"])
+
+
 def open_by_vendor(kind: str, vendor: str, conninfo: str, options: dict[str, Any]) -> Opening[Any]:
-    known = _factories[kind]
-    if _options.text("vendor", vendor) == "postgres" and vendor not in known:
+    factory = _find(kind, _options.text("vendor", vendor))
+    return Opening(factory(conninfo, **options), f"gpool.open_{kind}(...) as {kind}")
+
+
+def _find(kind: str, vendor: str) -> Factory:
+    known, threaded = _factories[kind], _THREADED if kind == "pool" else {}
+    if vendor == "postgres" and vendor not in known:
         importlib.import_module("gpool.postgres")
-    if vendor not in known:
-        raise VendorNotRegisteredError(
-            f"no {kind} vendor {vendor!r}; import its package first. "
-            f"Known: {', '.join(sorted({'postgres', *known}))}"
-        )
-    return Opening(known[vendor](conninfo, **options), f"gpool.open_{kind}(...) as {kind}")
+    if vendor in known:
+        return known[vendor]
+    if vendor in threaded:
+        factory: Factory = importlib.import_module(threaded[vendor]).open_pool
+        return factory
+    fix = (
+        "change streams are PostgreSQL-only" if vendor in _THREADED else "import its package first"
+    )
+    raise VendorNotRegisteredError(
+        f"no {kind} vendor {vendor!r}; {fix}. "
+        f"Known: {', '.join(sorted({'postgres', *threaded, *known}))}"
+    )
