@@ -1,10 +1,12 @@
 """Each pool at its best. A side imports its library itself, so its process holds no other."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
+import outcome
 import trio
 import uvloop
 
@@ -86,6 +88,60 @@ class Multiplexed(Gpool):
 
     def insert(self, id: int) -> Awaitable[Any]:
         return self.pool.multiplexed.fetchrow(data.INSERT_ONE, id)
+
+
+class BarePipeline(OnTrio):
+    """The least that sharing a connection takes: libpq, psycopg's adapters, and one wait a call.
+
+    It handles no error, cancellation or slow statement, and knows a single statement.
+    """
+
+    @asynccontextmanager
+    async def open(self, dsn: str, size: int) -> AsyncIterator[Any]:
+        import psycopg
+        from psycopg.adapt import Transformer
+
+        from gpool.postgres._wire.undocumented import sync_without_flush
+
+        with psycopg.connect(dsn) as conn:
+            self.pgconn, self.transformer, self.sync = (
+                conn.pgconn,
+                Transformer(conn),
+                sync_without_flush,
+            )
+            self.pgconn.prepare(b"point", data.POINT.encode())
+            self.pgconn.enter_pipeline_mode()
+            self.sleepers: deque[trio.lowlevel.Task] = deque()
+            self.sent = 0
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._read)
+                yield None
+                nursery.cancel_scope.cancel()
+            self.pgconn.exit_pipeline_mode()
+
+    async def point(self, id: int) -> Any:
+        self.pgconn.send_query_prepared(b"point", [b"%d" % id], None, 1)
+        self.sync(self.pgconn)
+        self.sleepers.append(trio.lowlevel.current_task())
+        self.sent += 1
+        if len(self.sleepers) == 1 or not self.sent % 16:
+            self.pgconn.flush()
+        result = await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+        self.transformer.set_pgresult(result)
+        return self.transformer.load_row(0, tuple)
+
+    async def _read(self) -> None:
+        pgconn, rows = self.pgconn, None
+        while True:
+            await trio.lowlevel.wait_readable(pgconn.socket)
+            pgconn.consume_input()  # This flushes too.
+            while self.sleepers and not pgconn.is_busy():
+                if (result := pgconn.get_result()) is None:
+                    continue
+                if result.ntuples:
+                    rows = result
+                else:
+                    trio.lowlevel.reschedule(self.sleepers.popleft(), outcome.Value(rows))
 
 
 class Named(Gpool):
@@ -179,6 +235,7 @@ class SqlAlchemy(OnUvloop):
 POOLS: dict[str, Any] = {
     "gpool": Gpool(),
     "gpool, multiplexed": Multiplexed(),
+    "a bare pipeline": BarePipeline(),
     "gpool, named parameters": Named(),
     "gpool with reset_query": Gpool(reset_query="DISCARD ALL"),
     "gpool through PgBouncer": Gpool(statement_cache_capacity=0),

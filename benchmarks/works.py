@@ -56,7 +56,7 @@ WORKS = {
         partial(_point, tasks=64),
         [
             *[MULTIPLEXED, TUNED, "gpool", NAMED, "psycopg_pool", "asyncpg", "SQLAlchemy"],
-            "psycopg in trio threads",
+            *["psycopg in trio threads", "a bare pipeline"],
             *["gpool through PgBouncer", "gpool with reset_query", "pgbench"],
         ],
         (
