@@ -31,21 +31,6 @@ def observe(instruments: Instruments, backend_pid: int, sql: str) -> Finish:
     return finish
 
 
-class Observation:
-    """For a statement that finds its connection late, and may have to try a second one."""
-
-    def __init__(self, instruments: Instruments) -> None:
-        self._instruments = instruments
-        self._finish: Finish | None = None
-
-    def start(self, backend_pid: int, sql: str) -> None:
-        self._finish = self._finish or observe(self._instruments, backend_pid, sql)
-
-    def finish(self, error: BaseException | None) -> None:
-        if self._finish is not None:
-            self._finish(error)
-
-
 async def observed(finish: Finish, fn: Callable[..., Awaitable[T]], *args: Any) -> T:
     try:
         result = await fn(*args)

@@ -26,32 +26,31 @@ from trio.lowlevel import Task, checkpoint_if_cancelled, current_task, enable_ki
 
 from ..._client import Client
 from ..._client.lease import handle_error
-from ..._client.observation import Observation, observed
+from ..._client.observation import Finish, observe
 from ..._pooling.connection import PooledConnection
 from .._session import loading
 from .._session.failures import was_stale
 from .._session.loading import ROWS_PER_SLICE
 from .._session.session import PostgresSession
 from .._session.shared import MOST_CALLS, SharedSession
-from .._session.statements import Bound
 from .._values.results import Load
 from .._values.standalone import check_stands_alone
+
+_Pooled = PooledConnection[PostgresSession]
 
 
 class _Borrowed:
     """A connection that is lent to multiplexed callers."""
 
-    __slots__ = ("callers", "invited", "pooled", "shared")
+    __slots__ = ("callers", "invited", "is_shared", "pooled", "shared")
     name = "pool.multiplexed"  # Stands in for a task's, in `pool.leases()`.
 
-    def __init__(self, pooled: PooledConnection[PostgresSession]) -> None:
+    def __init__(self, pooled: _Pooled, shared: SharedSession) -> None:
         self.pooled = pooled
-        self.shared: SharedSession | None = None  # Until then, its one caller has it to itself.
+        self.shared = shared
+        self.is_shared = False  # Until then, its one caller has it to itself.
         self.callers = 1
         self.invited = 0  # Callers who have yet to wake.
-
-    def room(self, now: float) -> int:
-        return self.shared.room(now) - self.invited if self.shared else 0
 
 
 class _Invitation(Exception):
@@ -72,112 +71,115 @@ class Multiplexer:
 
     @enable_ki_protection
     async def run(self, sql: Any, args: Any, prepare: bool, how: Load, into: Any) -> Any:
-        lender = self._lender
+        """This is one function because each further coroutine costs a call about 3%."""
+        lender, task = self._lender, current_task()
         if type(sql) is str:
             check_stands_alone(sql)
-        if lender.leases.encloses(current_task()):
+        if lender.leases.encloses(task):
             # The callers ahead of it might be waiting for the locks of that very lease.
             return await self._client.call(_run_by_itself, sql, args, prepare, how, into)
         await checkpoint_if_cancelled()
-        if not lender.instruments.installed:
-            return await self._run(sql, args, prepare, how, into, None)
-        observation = Observation(lender.instruments)
-        return await observed(
-            observation.finish, self._run, sql, args, prepare, how, into, observation
-        )
-
-    async def _run(
-        self,
-        sql: Any,
-        args: Any,
-        prepare: bool,
-        how: Load,
-        into: Any,
-        observation: Observation | None,
-    ) -> Any:
-        now = since = self._lender.now()
+        now = since = lender.now()
         may_join = may_retry = True
-        while True:
-            if may_join and not self._waiting and (borrowed := self._with_room(now)):
-                borrowed.callers += 1
-            else:
-                borrowed = await self._borrow(may_join, since)
-                now = self._lender.now()
-            pooled, session, shared = borrowed.pooled, borrowed.pooled.conn, borrowed.shared
-            may_join = False  # If this round fails, the next is on a connection of our own.
-            try:
-                if type(sql) is not str:
-                    check_stands_alone(sql := session.render(sql))
-                bound = None if shared and shared.is_full else _bind(session, sql, args, prepare)
-                if shared and not bound:
-                    continue
-                pooled.last_statement = sql
-                if observation is not None:
-                    observation.start(session.backend_pid, sql)
-                if not bound:
-                    return await session.run(sql, args, prepare, how, into)
-                transformer: Any = bound[0].ready_for
-                result = await (shared or self._share(borrowed)).run(bound, now)
-                if result.ntuples <= ROWS_PER_SLICE:
-                    return how(transformer, result, bound[0].column_names, into)
-                return await loading.load(how, transformer, result, bound[0].column_names, into)
-            except psycopg.Error as error:
-                if not (may_retry and borrowed.shared and was_stale(error)):
-                    handle_error(self._lender, pooled, error)
-                    raise
-                may_retry, since = False, self._lender.now()
-            finally:
-                self._leave(borrowed)
+        finish: Finish | None = None
+        try:
+            while True:
+                if may_join and not self._waiting and (borrowed := self._with_room(now)):
+                    borrowed.callers += 1
+                else:
+                    borrowed = await self._borrow(may_join, since)
+                    now = lender.now()
+                may_join = False  # Should this round fail, the next has a connection of its own.
+                pooled, shared = borrowed.pooled, borrowed.shared
+                try:
+                    if type(sql) is not str:
+                        check_stands_alone(sql := pooled.conn.render(sql))
+                    transformer, call = shared.transformer, shared.send(sql, args, prepare, now)
+                    if call is None and borrowed.is_shared:
+                        continue
+                    pooled.last_statement = sql
+                    if lender.instruments.installed and finish is None:
+                        finish = observe(lender.instruments, pooled.conn.backend_pid, sql)
+                    if call is None:
+                        value = await pooled.conn.run(sql, args, prepare, how, into)
+                        break
+                    if not borrowed.is_shared:
+                        self._share(borrowed)
+                    result, names = await shared.wait_for(call, task), call.statement.column_names
+                    if result.ntuples <= ROWS_PER_SLICE:
+                        value = how(transformer, result, names, into)
+                    else:
+                        value = await loading.load(how, transformer, result, names, into)
+                    break
+                except psycopg.Error as error:
+                    if not (may_retry and borrowed.is_shared and was_stale(error)):
+                        handle_error(lender, pooled, error)
+                        raise
+                    may_retry, since = False, lender.now()
+                finally:
+                    self._leave(borrowed)
+        except BaseException as error:
+            if finish is not None:
+                finish(error)
+            raise
+        if finish is not None:
+            finish(None)
+        return value
 
     def _with_room(self, now: float) -> _Borrowed | None:
-        connections = self._connections
-        waiters = connections.waiters
+        waiters = self._connections.waiters
         if len(waiters.others) > len(self._waiting) or waiters.holders or self._process.forked:
             self._joinable.clear()
         for borrowed in self._joinable:
-            if borrowed.room(now) > 0 and not connections.wants_back(borrowed.pooled, now):
+            has_room = borrowed.shared.room(now) > borrowed.invited
+            if has_room and not self._connections.wants_back(borrowed.pooled, now):
                 return borrowed
         return None
 
     async def _borrow(self, may_join: bool, since: float) -> _Borrowed:
-        pooled = self._lender.take()
-        borrowed = _Borrowed(pooled) if pooled else await self._wait(may_join, since)
+        lender = self._lender
+        got = lender.take() or await self._wait(may_join, since)
+        if isinstance(got, _Borrowed):
+            try:
+                await checkpoint_if_cancelled()  # It may have been cancelled since it was woken.
+            except BaseException:
+                self._leave(got)
+                raise
+            return got
         try:
-            await checkpoint_if_cancelled()  # It may have been cancelled since it was woken.
-            if borrowed.pooled.conn.may_share is None:
-                await borrowed.pooled.conn.get_ready_to_share()
+            await checkpoint_if_cancelled()
+            if got.conn.may_share is None:
+                await got.conn.get_ready_to_share()
+            return _Borrowed(got, SharedSession(got.conn, lender.background, self._invite_more))
         except BaseException as error:
             try:
-                handle_error(self._lender, borrowed.pooled, error)
+                handle_error(lender, got, error)
             finally:
-                self._leave(borrowed)
+                lender.release(got)
             raise
-        return borrowed
 
-    async def _wait(self, may_join: bool, since: float) -> _Borrowed:
+    async def _wait(self, may_join: bool, since: float) -> _Pooled | _Borrowed:
         task = current_task()
         if may_join:
             self._waiting[task] = None
         try:
-            return _Borrowed(await self._lender.wait(since=since))
+            return await self._lender.wait(since=since)
         except _Invitation as invitation:
             invitation.borrowed.invited -= 1
             return invitation.borrowed
         finally:
             self._waiting.pop(task, None)
 
-    def _share(self, borrowed: _Borrowed) -> SharedSession:
-        lender, pooled = self._lender, borrowed.pooled
-        borrowed.shared = shared = SharedSession(pooled.conn, lender.background, self._invite_more)
-        lender.leases.give(pooled, borrowed)
-        lender.leases.exempt(pooled)
+    def _share(self, borrowed: _Borrowed) -> None:
+        borrowed.is_shared = True
+        self._lender.leases.give(borrowed.pooled, borrowed)
+        self._lender.leases.exempt(borrowed.pooled)
         self._joinable.insert(0, borrowed)
         self._invite(borrowed, MOST_CALLS - 1)
-        return shared
 
     def _invite_more(self) -> None:
         if self._waiting and (borrowed := self._with_room(now := self._lender.now())):
-            self._invite(borrowed, borrowed.room(now))
+            self._invite(borrowed, borrowed.shared.room(now) - borrowed.invited)
 
     def _invite(self, borrowed: _Borrowed, room: int) -> None:
         while room and self._waiting:
@@ -193,19 +195,9 @@ class Multiplexer:
             return
         if borrowed in self._joinable:
             self._joinable.remove(borrowed)
-        if borrowed.shared is not None:
+        if borrowed.is_shared:
             borrowed.shared.stop()
         self._lender.release(borrowed.pooled, just_used=True)
-
-
-def _bind(session: PostgresSession, sql: str, args: Any, prepare: bool) -> Bound | None:
-    """Return `None` if the statement must run in the ordinary way."""
-    if not session.may_share:
-        return None
-    try:
-        return session.statements.bind_now(sql, args, prepare)
-    except Exception:  # Nothing was sent. The ordinary way will meet the same error, and raise it.
-        return None
 
 
 async def _run_by_itself(session: PostgresSession, sql: str, *args: Any) -> Any:

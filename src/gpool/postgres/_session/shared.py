@@ -15,12 +15,14 @@ Invariants:
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import psycopg
 import trio
+from outcome import Error, Value
 from psycopg.pq.abc import PGresult
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 
 from ..._errors import CommitUnknownError
 from ..._nursery import Background
@@ -29,7 +31,6 @@ from .._wire.undocumented import sync_without_flush
 from .cache import Statement
 from .failures import SUCCEEDED, failure
 from .session import PostgresSession
-from .statements import Bound
 
 # A session takes no more calls while it is past any of these.
 MOST_CALLS = 512
@@ -37,39 +38,39 @@ MOST_BYTES = 2**20
 SLOW = 0.005  # Seconds since its oldest call was sent.
 
 # While callers are still queueing more, the server can start on this many.
-_CALLS_PER_WRITE = 16
+_CALLS_PER_WRITE = 32
 
 
-class _Call:
-    __slots__ = ("answer", "sent_at", "size", "sleeper", "statement")
+class Call:
+    """A statement that has been handed to libpq."""
+
+    __slots__ = ("outcome", "sent_at", "size", "sleeper", "statement")
 
     def __init__(self, statement: Statement, sent_at: float) -> None:
         self.statement = statement
-        self.size = 0
         self.sent_at = sent_at
+        self.size = 0
         self.sleeper: Task | None = None
-        self.answer: PGresult | Exception | None = None
+        self.outcome: Value[PGresult] | Error | None = None
 
     def abandon(self, _: object) -> Abort:
         self.sleeper = None
         return Abort.SUCCEEDED
-
-    def finish(self, answer: PGresult | Exception) -> None:
-        self.answer = answer
-        if self.sleeper is not None:
-            reschedule(self.sleeper)
 
 
 class SharedSession:
     def __init__(
         self, session: PostgresSession, background: Background, on_answers: Callable[[], None]
     ) -> None:
+        # A session's settings can change only with an answer, so this is not looked up per call.
+        self.transformer = session.converter.transformer()
         self._session = session
+        self._statements = session.statements
         self._link = session.link
         self._pgconn = session.pgconn
         self._background = background
         self._on_answers = on_answers
-        self._calls: deque[_Call] = deque()
+        self._calls: deque[Call] = deque()
         self._bytes = 0
         self._unwritten = 0
         self._write_blocked = False
@@ -79,12 +80,6 @@ class SharedSession:
         self._tasks: tuple[trio.CancelScope, ...] = ()
         self._more_to_write = trio.lowlevel.ParkingLot()
         self._stopped = False
-        self._pgconn.enter_pipeline_mode()
-
-    @property
-    def is_full(self) -> bool:
-        """Whether `run` must not be called, for lack of room or because the link is lost."""
-        return self._stopped or self._bytes >= MOST_BYTES
 
     def room(self, now: float) -> int:
         """Return how many more calls it should be given."""
@@ -93,55 +88,74 @@ class SharedSession:
             return 0
         return MOST_CALLS - len(calls)
 
-    async def run(self, bound: Bound, now: float) -> PGresult:
-        """Send a statement, and return its result once it has committed."""
-        self._calls.append(call := _Call(bound[0], now))
+    def send(self, sql: str, args: Any, prepare: bool, now: float) -> Call | None:
+        """Send a statement, or return `None` if it has to run in the ordinary way.
+
+        The caller must go on to `wait_for` the call before it waits for anything else.
+        """
+        if self._stopped or self._bytes >= MOST_BYTES or not self._session.may_share:
+            return None
         try:
-            call.size = self._session.statements.send(*bound)
+            bound = self._statements.bind_now(self.transformer, sql, args, prepare)
+        except Exception:  # The ordinary way will meet the same error, and raise it.
+            return None
+        if bound is None:
+            return None
+        self._calls.append(call := Call(bound[0], now))
+        try:
+            if not self._tasks:
+                self._pgconn.enter_pipeline_mode()
+            call.size = self._statements.send(*bound)
             sync_without_flush(self._pgconn)
             self._bytes += call.size
             self._unwritten += 1
             if self._write_blocked:
                 self._take_answers()  # As in the writer, since libpq may just have tried to send.
-            elif self._tasks:
-                if self._unwritten == 1:
-                    self._more_to_write.unpark()
-                elif not self._unwritten % _CALLS_PER_WRITE:
-                    self._pgconn.flush()  # The writer is awake already, and sees to any rest.
-                    self._read()  # Or in a long tick, answered calls would look slow.
-            elif len(self._calls) > 1 or self._pgconn.flush():
-                self._start_tasks()
-            else:
-                await self._read_alone(call)
+            elif not self._tasks:
+                if len(self._calls) > 1 or self._pgconn.flush():
+                    self._start_tasks()
+                self._unwritten = 0
+            elif self._unwritten == 1:
+                self._more_to_write.unpark()
+            elif not self._unwritten % _CALLS_PER_WRITE:
+                # This flushes too. It reads, or in a long tick answered calls would look slow.
+                self._read()
         except Exception as error:
             self._fail_all(error)
-        if call.answer is None:
-            call.sleeper = current_task()
-            await wait_task_rescheduled(call.abandon)
-        if isinstance(answer := call.answer, Exception):
-            raise answer
-        return answer  # type: ignore[return-value]
+        return call
+
+    def wait_for(self, call: Call, task: Task) -> Awaitable[PGresult]:
+        """Return a call's result once it has committed, or raise its error."""
+        if call.outcome is None and self._tasks:
+            call.sleeper = task
+            return wait_task_rescheduled(call.abandon)
+        return self._read_alone(call, task)
 
     def stop(self) -> None:
         """Call this when no caller is left. Whatever is in flight is then the pool's to cancel."""
         for task in self._tasks:
             task.cancel()
-        if self._stopped or self._link.broken:
+        if self._stopped:
             self._link.hang_up()  # Not before now, since making rows needs its settings.
         elif self._calls:
             self._link.abandon_pipeline(len(self._calls))
-        else:
+        elif not self._link.broken:
             self._pgconn.exit_pipeline_mode()
         self._stopped = True
 
-    async def _read_alone(self, call: _Call) -> None:
+    async def _read_alone(self, call: Call, task: Task) -> PGresult:
         """Starting the two tasks would cost about as much as the whole statement."""
-        self._unwritten = 0
         with trio.CancelScope() as self._alone:
-            while call.answer is None:
-                await self._link.wait_until_ready()
-                if not self._stopped:
-                    self._read()
+            try:
+                while call.outcome is None:
+                    await self._link.wait_until_ready()
+                    if not self._stopped:
+                        self._read()
+            except psycopg.OperationalError as error:
+                self._fail_all(error)
+        if call.outcome is None:  # Another caller has come, and has started the reader.
+            return await self.wait_for(call, task)
+        return call.outcome.unwrap()
 
     def _start_tasks(self) -> None:
         if self._alone is not None:
@@ -186,29 +200,38 @@ class SharedSession:
             if (result := pgconn.get_result()) is None:
                 if pgconn.status == BAD:
                     raise psycopg.OperationalError("the connection is closed")
-            elif result.status == PIPELINE_SYNC:
-                call = calls.popleft()
+            elif (status := result.status) == PIPELINE_SYNC:
+                call, result, self._result = calls.popleft(), self._result, None
                 self._bytes -= call.size
-                call.finish(self._outcome(call))
-            elif self._result is None or result.status == FATAL_ERROR != self._result.status:
+                if (
+                    result is not None
+                    and result.status in SUCCEEDED
+                    and not self._link.unreplicated
+                ):
+                    call.outcome = Value(result)
+                else:
+                    call.outcome = Error(self._error_of(call, result))
+                if call.sleeper is not None:
+                    reschedule(call.sleeper, call.outcome)
+            elif self._result is None or status == FATAL_ERROR != self._result.status:
                 self._result = result
                 if self._reads > 1:  # One read is never larger than the buffer was.
                     self._link.weigh(result)
-                self._reads = 1
+                    self._reads = 1
+                if status in SUCCEEDED:
+                    pgconn.get_result()  # The `None` that ends it, which needs no further input.
         if len(calls) < depth:
             self._reads = 0
+            self.transformer = self._session.converter.transformer()
             self._on_answers()
 
-    def _outcome(self, call: _Call) -> PGresult | Exception:
-        result, self._result = self._result, None
+    def _error_of(self, call: Call, result: PGresult | None) -> Exception:
         try:
             self._link.check_replicated()
         except CommitUnknownError as error:
             return error
         if result is None:
             return psycopg.OperationalError("the server gave no result for the statement")
-        if result.status in SUCCEEDED:
-            return result
         return failure(self._session.cache, call.statement, result)
 
     def _fail_all(self, cause: Exception) -> None:
@@ -226,4 +249,7 @@ class SharedSession:
                 f"the connection was lost, and the statement may or may not have run: {error}"
             )
             lost.__cause__ = error
-            self._calls.popleft().finish(lost)
+            call = self._calls.popleft()
+            call.outcome = Error(lost)
+            if call.sleeper is not None:
+                reschedule(call.sleeper, call.outcome)

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import psycopg
+from psycopg.abc import Transformer
 from psycopg.pq.abc import PGresult
 
 from ..._client.state import TransactionState
@@ -116,13 +117,14 @@ class Statements:
         except Exception:  # Nothing was sent. `run` will meet the same error, and raise it.
             return
 
-    def bind_now(self, sql: str, args: Any, prepare: bool) -> Bound | None:
+    def bind_now(
+        self, transformer: Transformer, sql: str, args: Any, prepare: bool
+    ) -> Bound | None:
         """Return a statement that is ready, or `None` if the server must be asked first."""
         if self._effects.settings_stale:
             return None
         if type(args) is not tuple:
             sql, args = placeholders.by_position(sql, args)
-        transformer = self._converter.transformer()
         values, types, formats, containers = arguments.dump(transformer, args)
         statement = self._cache.get(sql, types, prepare)
         if containers or statement.ready_for is not transformer:

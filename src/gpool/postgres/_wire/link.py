@@ -87,7 +87,7 @@ class Link:
         self._poll_credit = 0
         self._reads = 0  # Since the last result was weighed.
         self._interruptible = True
-        self._unreplicated = False
+        self.unreplicated = False  # `check_replicated` will raise.
 
     @property
     def broken(self) -> bool:
@@ -107,7 +107,7 @@ class Link:
         if notice.severity_nonlocalized in ("FATAL", "PANIC") or notice.sqlstate in _CRASH:
             self._terminated = True
         elif notice.source_function == "SyncRepWaitForLSN":
-            self._unreplicated = True
+            self.unreplicated = True
         self._heard = True
         if self.on_notice is not None:
             self.on_notice(result)
@@ -157,8 +157,8 @@ class Link:
 
     def check_replicated(self) -> None:
         """A cancel ends a commit's wait for its standbys with a warning, and then with success."""
-        if self._unreplicated:
-            self._unreplicated = False
+        if self.unreplicated:
+            self.unreplicated = False
             raise CommitUnknownError(
                 "the commit took effect on this server, but a cancel ended its wait for a "
                 "synchronous standby, so it may not survive a failover"
@@ -247,7 +247,7 @@ class Link:
             check(results)  # The server's last words say more than "connection closed".
             raise
         self._results = []
-        if self._unreplicated:
+        if self.unreplicated:
             self.check_replicated()
         return results
 
@@ -292,7 +292,7 @@ class Link:
                 while (size := pgconn.get_copy_data(1)[0]) >= 0:
                     if not size:
                         await self.read()
-        self._results, self._unreplicated, self._interruptible = [], False, True
+        self._results, self.unreplicated, self._interruptible = [], False, True
 
     async def interrupt(self) -> None:
         """Stop what is under way and leave the link idle. If this raises, close the link."""
