@@ -113,3 +113,60 @@ def test_a_forked_child_is_refused_and_the_parent_unharmed(dsn):
         lines = process.communicate(timeout=30)[0].splitlines()
     assert sum("open a pool in each process" in line for line in lines) == 5
     assert lines[-1] == "1 2 2"
+
+
+def test_a_child_that_unwinds_its_parents_blocks_undoes_nothing(dsn):
+    source = """
+        async def main():
+            async with gpool.open_pool(sys.argv[1]) as pool, pool.transaction() as tx:
+                await tx.execute("CREATE TABLE kept ()")
+                try:
+                    async with tx.transaction():
+                        await tx.execute("INSERT INTO kept DEFAULT VALUES")
+                        if (child := os.fork()) == 0:
+                            raise ZeroDivisionError
+                        os.waitpid(child, 0)
+                finally:
+                    if not child:
+                        os._exit(0)
+                print(await tx.fetchval("SELECT count(*) FROM kept"))
+    """
+    with program(dsn, source) as process:
+        assert process.communicate(timeout=30)[0].splitlines()[-1] == "1"
+
+
+def test_a_childs_copies_of_running_calls_take_none_of_their_answers(dsn):
+    source = """
+        async def main():
+            answers = {}
+
+            async def ask(n):
+                try:
+                    answers[n] = await pool.multiplexed.fetchval("SELECT $1::int", n)
+                except Exception:
+                    pass
+
+            async with gpool.open_pool(sys.argv[1], max_conns=1) as pool:
+                await ask(0), await ask(0)
+                async with trio.open_nursery() as nursery:
+                    for n in range(1, 20):
+                        nursery.start_soon(ask, n)
+                    while not pool.leases():
+                        await trio.lowlevel.checkpoint()
+                    if (child := os.fork()) == 0:
+                        await trio.testing.wait_all_tasks_blocked(0.1)
+                        print("child", len(answers), flush=True)
+                        os._exit(0)
+                    os.waitpid(child, 0)
+                print("parent", answers == {n: n for n in range(20)})
+
+        import trio.testing
+    """
+    with program(dsn, source) as process:
+        try:
+            assert process.communicate(timeout=30)[0].splitlines()[-2:] == [
+                "child 1",
+                "parent True",
+            ]
+        finally:
+            process.kill()

@@ -1,6 +1,7 @@
 """Noticing a fork. A child shares its parent's sockets, so it must use none of them."""
 
 import os
+from typing import Protocol
 from weakref import WeakSet
 
 from ._errors import Error
@@ -23,19 +24,31 @@ class ForkGuard:
             f"{label} belongs to process {os.getpid()}, from which this one was forked: "
             f"open a {kind} in each process, after the fork"
         )
-        _guards.add(self)
+        watch_for_fork(self)
+
+    def note_fork(self) -> None:
+        self.forked = True
 
     def check(self) -> None:
         if self.forked:
             raise ForkedError(self._message)
 
 
-_guards: WeakSet[ForkGuard] = WeakSet()
+class _Watcher(Protocol):
+    def note_fork(self) -> None: ...
+
+
+_watchers: WeakSet[_Watcher] = WeakSet()
+
+
+def watch_for_fork(watcher: _Watcher) -> None:
+    """Have `watcher.note_fork()` called in each child, before any other code of ours runs."""
+    _watchers.add(watcher)
 
 
 def _note_fork() -> None:
-    for guard in _guards:
-        guard.forked = True
+    for watcher in _watchers:
+        watcher.note_fork()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,12 +1,17 @@
 """Stopping a statement on the server."""
 
+import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import psycopg
 import trio
 from psycopg.pq.abc import PGcancelConn
 
-from .polling import handshake
+from .polling import discard_input, handshake
+
+# An idle backend exits within milliseconds; a longer silence is a dead link.
+_GOODBYE_TIMEOUT = 1.0
 
 
 async def cancel_until(request: PGcancelConn, ended: Callable[[], Awaitable[object]]) -> None:
@@ -31,3 +36,31 @@ async def cancel_until(request: PGcancelConn, ended: Callable[[], Awaitable[obje
         raise psycopg.OperationalError(f"cannot cancel: {error}") from error
     finally:
         request.reset()  # Closes its socket, and lets the caller try again.
+
+
+async def wait_for_backend_to_end(
+    sock: socket.socket, request: PGcancelConn | None, in_pipeline: bool
+) -> None:
+    """Wait for a backend that has been told goodbye. `request` stops what it is still running."""
+    ended = False
+
+    async def progress() -> None:
+        nonlocal ended
+        while not (ended := await discard_input(sock)):
+            if in_pipeline:  # A request stops one statement, so the next needs another at once.
+                return
+
+    if request is None:
+        with trio.move_on_after(_GOODBYE_TIMEOUT):
+            while not ended:
+                await progress()
+        return
+    pause = 0.05
+    while not ended:
+        with suppress(psycopg.OperationalError):
+            await cancel_until(request, progress)
+            continue
+        # No request gets through, so the statement runs on. It may yet end by itself.
+        with trio.move_on_after(pause):
+            await progress()
+        pause = min(pause * 2, 1)

@@ -10,7 +10,6 @@ Invariants:
 """
 
 import math
-import os
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,9 +23,10 @@ from psycopg.pq.abc import PGcancelConn, PGconn, PGresult
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
 
 from ..._errors import CommitUnknownError
+from ..._fork import watch_for_fork
 from ..._nursery import open_background
-from .cancel import cancel_until
-from .polling import close_socket, duplicate, wait_for_hang_up
+from .cancel import cancel_until, wait_for_backend_to_end
+from .polling import close_socket, cut_off, duplicate
 from .undocumented import error_from_result, memory_size
 
 # As plain ints, because looking up an enum member shows in a profile.
@@ -41,9 +41,6 @@ COPY_OUT = int(pq.ExecStatus.COPY_OUT)
 COPYING = frozenset({COPY_IN, COPY_OUT, int(pq.ExecStatus.COPY_BOTH)})
 
 _CRASH = ("57P01", "57P02")
-
-# An idle backend exits within milliseconds; a longer silence is a dead link.
-_GOODBYE_TIMEOUT = 1.0
 
 # libpq's buffers grow to fit the largest message, and never shrink.
 HUGE = 32 * 2**20
@@ -78,8 +75,8 @@ class Link:
         self._sock = duplicate(pgconn.socket)
         self._hung_up = False
         self._last_cancel: PGcancelConn | None = None  # For a statement that outlived `hang_up`.
+        self._in_pipeline = False  # As of `hang_up`.
         self._fd = self._sock.fileno()
-        self._owner = os.getpid()
         self._results: list[PGresult] = []
         self._syncs = 0  # Sent, and not answered yet.
         self._terminated = False
@@ -88,6 +85,18 @@ class Link:
         self._reads = 0  # Since the last result was weighed.
         self._interruptible = True
         self.unreplicated = False  # `check_replicated` will raise.
+        watch_for_fork(self)
+
+    def note_fork(self) -> None:
+        """A child has copies of its parent's tasks, and none may read or write for the parent.
+
+        libpq's own state is left alone, since another thread may have been changing it.
+        """
+        self._terminated, self._last_cancel = True, None
+        with suppress(OSError):
+            cut_off(self._sock.fileno())
+        with suppress(OSError, psycopg.OperationalError):
+            cut_off(self.pgconn.socket)
 
     @property
     def broken(self) -> bool:
@@ -301,20 +310,22 @@ class Link:
             with trio.move_on_after(0.001 if self._interruptible else math.inf):
                 await self.drain()
                 return
+            if self.broken:
+                raise psycopg.OperationalError("the connection is closed")
             # A cancel stops one statement, and the server then goes on from the next Sync.
             drain_one = partial(self.drain, max(self._syncs - 1, 0))
             await cancel_until(self.pgconn.cancel_conn(), drain_one)
 
     def hang_up(self) -> None:
         """Make every further use fail, but keep the socket, on which `aclose` can still wait."""
-        # In a forked child, libpq's goodbye would end the parent's session.
-        if self._hung_up or os.getpid() != self._owner:
+        if self._hung_up:
             return
         self._hung_up = True
         if self.broken:
             close_socket(self._sock)
         else:
             self._last_cancel = self.pgconn.cancel_conn() if self.busy else None
+            self._in_pipeline = bool(self.pgconn.pipeline_status)
             trio.lowlevel.notify_closing(self._sock)
         self.pgconn.notice_handler = self.on_notice = None
         self.pgconn.finish()
@@ -324,32 +335,14 @@ class Link:
         try:
             self.hang_up()
             with trio.move_on_after(timeout), suppress(OSError, trio.ClosedResourceError):
-                if self._hung_up and self._sock.fileno() >= 0:
+                if self._sock.fileno() >= 0:
                     self._sock.shutdown(socket.SHUT_WR)  # libpq's goodbye may not have been sent.
-                    await self._wait_for_backend_to_end()
+                    await wait_for_backend_to_end(self._sock, self._last_cancel, self._in_pipeline)
         finally:
             self.close()
-
-    async def _wait_for_backend_to_end(self) -> None:
-        async def ended() -> None:
-            await wait_for_hang_up(self._sock)
-
-        if (request := self._last_cancel) is None:
-            with trio.move_on_after(_GOODBYE_TIMEOUT):
-                await ended()
-            return
-        pause = 0.05
-        while True:
-            with suppress(psycopg.OperationalError):
-                return await cancel_until(request, ended)
-            # No request gets through, so the statement runs on. It may yet end by itself.
-            with trio.move_on_after(pause):
-                return await ended()
-            pause = min(pause * 2, 1)
 
     def close(self) -> None:
         """Close at once. A running statement goes on until the server next writes to us."""
         self.hang_up()
-        if self._hung_up:
-            close_socket(self._sock)
-            self._last_cancel = None
+        close_socket(self._sock)
+        self._last_cancel = None

@@ -4,6 +4,7 @@ libpq may close its socket inside any call, too early to tell trio. So trio only
 sees a duplicate, which gpool closes itself.
 """
 
+import os
 import socket
 from collections.abc import Callable
 
@@ -24,6 +25,13 @@ def close_socket(sock: socket.socket) -> None:
         sock.close()
 
 
+def cut_off(fd: int) -> None:
+    """Make `fd` a socket whose peer has gone. Other descriptors of its old socket go on working."""
+    dead, peer = socket.socketpair()
+    with dead, peer:
+        os.dup2(dead.fileno(), fd, inheritable=False)
+
+
 async def handshake(conn: PGconn | PGcancelConn, poll: Callable[[], int]) -> bool:
     """Drive a started connect or cancel request to its end, and say if it succeeded."""
     state: int = pq.PollingStatus.WRITING
@@ -41,14 +49,12 @@ async def handshake(conn: PGconn | PGcancelConn, poll: Callable[[], int]) -> boo
     return False
 
 
-async def wait_for_hang_up(sock: socket.socket) -> None:
-    """Discard input until the peer closes, which a backend does only as its process ends."""
-    while sock.fileno() >= 0:
-        await trio.lowlevel.wait_readable(sock)
-        try:
-            if not sock.recv(65536):
-                return
-        except BlockingIOError:
-            pass
-        except OSError:
-            return
+async def discard_input(sock: socket.socket) -> bool:
+    """Wait for input and drop it. Say whether the peer has closed, as a backend does at its end."""
+    if sock.fileno() < 0:
+        return True
+    await trio.lowlevel.wait_readable(sock)
+    try:
+        return not sock.recv(2**20)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
