@@ -168,6 +168,16 @@ async def test_closing_the_pool_fails_what_outlasts_its_grace(dsn, admin, gate):
     await until(lambda: not backends(admin))
 
 
+async def test_closing_stops_every_statement_of_a_deep_pipeline(dsn, admin, gate):
+    async with gpool.open_pool(dsn, max_conns=1, close_timeout=0, cleanup_timeout=30) as pool:
+        await warm(pool, GATED)
+        gate()
+        async with together(pool, *[(GATED, n) for n in range(40)]):
+            await until(lambda: at_the_gate(admin))
+            await pool.aclose()
+    assert not at_the_gate(admin)
+
+
 async def test_a_commit_whose_wait_for_a_standby_was_cancelled_is_unknown(new_server):
     server = new_server(synchronous_standby_names="absent", synchronous_commit="local")
     with psycopg.connect(server.conninfo, autocommit=True, application_name="admin") as admin:

@@ -12,7 +12,8 @@ import gpool
 
 from ..pool.helpers import at_rest, count
 from ..support.proxy import run_proxy
-from .helpers import ECHO, INSERT, PID, outcomes, warm
+from ..support.waiting import until
+from .helpers import ECHO, INSERT, PID, Caller, outcomes, warm
 
 
 async def crowd(tasks, fn):
@@ -81,6 +82,29 @@ async def test_a_callers_own_mistakes_reach_nobody_else(single):
     assert all(isinstance(error, psycopg.ProgrammingError) for error in errors)
 
 
+async def test_a_faulty_dumper_fails_only_its_own_caller(dsn):
+    class Odd(int):
+        pass
+
+    class OddDumper(psycopg.adapt.Dumper):
+        def dump(self, value):
+            return "text, not bytes" if value else b"0"
+
+    async def set_up(conn):
+        conn.adapters.register_dumper(Odd, OddDumper)
+
+    async with gpool.open_pool(dsn, max_conns=1, after_connect=set_up) as pool:
+        await warm(pool, ECHO)
+        await pool.multiplexed.execute(ECHO, Odd(0))
+        for at in (0, 1):
+            calls = [(ECHO, 1), (ECHO, 2)]
+            calls.insert(at, (ECHO, Odd(1)))
+            answers = await outcomes(pool, *calls)
+            assert isinstance(answers.pop(at), TypeError)
+            assert answers == [1, 2]
+        assert pool.statistics().opened_connections == 1
+
+
 async def test_whatever_a_connection_did_before_leaves_no_mark(single):
     async def stream(x):
         async with x.query("SELECT generate_series(1, 300)") as rows:
@@ -132,6 +156,7 @@ async def test_rows_are_made_in_the_callers_context(single):
         ("VALUES (pg_try_advisory_lock_shared(1))", "pg_try_advisory_lock_shared"),
         ("WITH a AS (SELECT 1) SELECT * INTO TEMP t FROM a", "SELECT INTO"),
         ("UPDATE pg_catalog.pg_settings SET setting = 'UTC'", "pg_settings"),
+        ("UPDATE ONLY pg_catalog.pg_settings SET setting = 'UTC'", "pg_settings"),
         (SQL("SET {} = 1").format(Identifier("a", "b")), "anything but"),
     ],
 )
@@ -185,6 +210,30 @@ async def test_a_stale_statement_is_retried_unseen(dsn, admin):
     assert admin.execute("SELECT last_value FROM runs").fetchone() == (31,)
     assert len(log.started) == 31
     assert [(each.sql, each.error) for each in log.finished] == [(sql, None)] * 31
+
+
+async def test_a_stale_crowd_is_neither_refused_nor_served_one_by_one(dsn, admin, monkeypatch):
+    monkeypatch.setattr("gpool.postgres._session.shared.SLOW", 600)
+    admin.execute("CREATE TABLE t AS SELECT 1 AS a")
+    sql = "SELECT * FROM t"
+    async with gpool.open_pool(dsn, max_conns=1, max_waiting=5) as pool:
+        await warm(pool, sql)
+        admin.execute("BEGIN; ALTER TABLE t ADD b int DEFAULT 2")
+        async with trio.open_nursery() as nursery:
+            callers = [Caller(nursery, pool.multiplexed.fetchrow, sql)]
+            await until(
+                lambda: (
+                    admin.execute(
+                        "SELECT FROM pg_locks WHERE NOT granted AND relation = 't'::regclass"
+                    ).rowcount
+                )
+            )
+            callers += [Caller(nursery, pool.multiplexed.fetchrow, sql) for _ in range(99)]
+            await trio.testing.wait_all_tasks_blocked()
+            before = pool.statistics().acquire_count
+            admin.execute("COMMIT")
+        assert [caller.outcome for caller in callers] == [(1, 2)] * 100
+        assert pool.statistics().acquire_count - before < 10
 
 
 async def test_instruments_see_each_statement_with_its_backend_and_error(dsn):

@@ -65,17 +65,18 @@ class Lender(Generic[C]):
         return pooled
 
     async def wait(
-        self, head_start: HeadStart = None, since: float | None = None
+        self, head_start: HeadStart = None, since: float | None = None, admitted: bool = False
     ) -> PooledConnection[C]:
         """Queue for a connection, straight after `take` has found none.
 
         `since` is for a caller who has waited before, and makes that count as part of this wait.
+        One who was `admitted` has had a connection in this call, so `max_waiting` lets it by.
         """
         config, leases, task = self.config, self.leases, current_task()
         holds_a_lease = task in leases.held_by
         if holds_a_lease and (deadlock := self.connections.deadlock(task)):
             raise deadlock
-        if config.max_waiting != math.inf:
+        if config.max_waiting != math.inf and not admitted:
             self._check_queue_length()
         started = self.now() if since is None else since
         abort = self._waiters.add(task, holds_a_lease, head_start)

@@ -7,8 +7,9 @@ releases it, so at rest none is held, and the pool cancels a statement only once
 
 A statement that a shared connection has yet to describe needs a round trip of its own. Its
 caller borrows another connection, and runs it there in the ordinary way if that one must
-describe it too. Callers try the newest shared connection first, so they soon gather on one that
-knows all their statements.
+describe it too. After a migration hundreds may be *sent back* like this at once, so the first
+to share a connection invites the others with its SQL. Callers try the newest shared connection
+first, so they soon gather on one that knows all their statements.
 
 Invariants:
 
@@ -37,6 +38,10 @@ from .._values.results import Load
 from .._values.standalone import check_stands_alone
 
 _Pooled = PooledConnection[PostgresSession]
+_Queue = OrderedDict[Task, None]
+
+# After this many tries a caller waits for a connection of its own, so that it cannot starve.
+_MOST_SHARED_ROUNDS = 3
 
 
 class _Borrowed:
@@ -67,7 +72,8 @@ class Multiplexer:
         self._connections = client.lender.connections
         self._process = client.lender.process
         self._joinable: list[_Borrowed] = []  # The newest is first.
-        self._waiting: OrderedDict[Task, None] = OrderedDict()  # Ours, in the pool's queue.
+        self._waiting: _Queue = OrderedDict()  # Ours, in the pool's queue.
+        self._sent_back: dict[str, _Queue] = {}  # Ours too, by the SQL that each needs described.
 
     @enable_ki_protection
     async def run(self, sql: Any, args: Any, prepare: bool, how: Load, into: Any) -> Any:
@@ -80,16 +86,16 @@ class Multiplexer:
             return await self._client.call(_run_by_itself, sql, args, prepare, how, into)
         await checkpoint_if_cancelled()
         now = since = lender.now()
-        may_join = may_retry = True
+        rounds, may_retry = 0, True
         finish: Finish | None = None
         try:
             while True:
-                if may_join and not self._waiting and (borrowed := self._with_room(now)):
+                if not rounds and not self._waiting and (borrowed := self._with_room(now)):
                     borrowed.callers += 1
                 else:
-                    borrowed = await self._borrow(may_join, since)
+                    borrowed = await self._borrow(sql, rounds, since)
                     now = lender.now()
-                may_join = False  # Should this round fail, the next has a connection of its own.
+                rounds += 1
                 pooled, shared = borrowed.pooled, borrowed.shared
                 try:
                     if type(sql) is not str:
@@ -104,7 +110,7 @@ class Multiplexer:
                         value = await pooled.conn.run(sql, args, prepare, how, into)
                         break
                     if not borrowed.is_shared:
-                        self._share(borrowed)
+                        self._share(borrowed, sql)
                     result, names = await shared.wait_for(call, task), call.statement.column_names
                     if result.ntuples <= ROWS_PER_SLICE:
                         value = how(transformer, result, names, into)
@@ -136,9 +142,9 @@ class Multiplexer:
                 return borrowed
         return None
 
-    async def _borrow(self, may_join: bool, since: float) -> _Borrowed:
+    async def _borrow(self, sql: Any, rounds: int, since: float) -> _Borrowed:
         lender = self._lender
-        got = lender.take() or await self._wait(may_join, since)
+        got = lender.take() or await self._wait(sql, rounds, since)
         if isinstance(got, _Borrowed):
             try:
                 await checkpoint_if_cancelled()  # It may have been cancelled since it was woken.
@@ -147,9 +153,9 @@ class Multiplexer:
                 raise
             return got
         try:
-            await checkpoint_if_cancelled()
             if got.conn.may_share is None:
                 await got.conn.get_ready_to_share()
+            await checkpoint_if_cancelled()
             return _Borrowed(got, SharedSession(got.conn, lender.background, self._invite_more))
         except BaseException as error:
             try:
@@ -158,36 +164,43 @@ class Multiplexer:
                 lender.release(got)
             raise
 
-    async def _wait(self, may_join: bool, since: float) -> _Pooled | _Borrowed:
-        task = current_task()
-        if may_join:
-            self._waiting[task] = None
+    async def _wait(self, sql: Any, rounds: int, since: float) -> _Pooled | _Borrowed:
+        if not rounds:
+            queue = self._waiting
+        elif rounds < _MOST_SHARED_ROUNDS:
+            queue = self._sent_back.setdefault(sql, OrderedDict())
+        else:
+            queue = OrderedDict()  # Nobody invites from this one.
+        queue[task := current_task()] = None
         try:
-            return await self._lender.wait(since=since)
+            return await self._lender.wait(since=since, admitted=rounds > 0)
         except _Invitation as invitation:
             invitation.borrowed.invited -= 1
             return invitation.borrowed
         finally:
-            self._waiting.pop(task, None)
+            queue.pop(task, None)
+            if rounds and not self._sent_back.get(sql, True):
+                del self._sent_back[sql]
 
-    def _share(self, borrowed: _Borrowed) -> None:
+    def _share(self, borrowed: _Borrowed, sql: str) -> None:
         borrowed.is_shared = True
         self._lender.leases.give(borrowed.pooled, borrowed)
         self._lender.leases.exempt(borrowed.pooled)
         self._joinable.insert(0, borrowed)
-        self._invite(borrowed, MOST_CALLS - 1)
+        if sent_back := self._sent_back.get(sql):
+            self._invite(borrowed, sent_back, MOST_CALLS - 1)
+        self._invite(borrowed, self._waiting, MOST_CALLS - 1)
 
     def _invite_more(self) -> None:
         if self._waiting and (borrowed := self._with_room(now := self._lender.now())):
-            self._invite(borrowed, borrowed.shared.room(now) - borrowed.invited)
+            self._invite(borrowed, self._waiting, borrowed.shared.room(now))
 
-    def _invite(self, borrowed: _Borrowed, room: int) -> None:
-        while room and self._waiting:
-            task, _ = self._waiting.popitem(last=False)
+    def _invite(self, borrowed: _Borrowed, queue: _Queue, room: int) -> None:
+        while queue and borrowed.invited < room:
+            task, _ = queue.popitem(last=False)
             if self._connections.waiters.fail_one(task, _Invitation(borrowed)):
                 borrowed.callers += 1
                 borrowed.invited += 1
-                room -= 1
 
     def _leave(self, borrowed: _Borrowed) -> None:
         borrowed.callers -= 1

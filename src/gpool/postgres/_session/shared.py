@@ -120,15 +120,20 @@ class SharedSession:
             elif not self._unwritten % _CALLS_PER_WRITE:
                 # This flushes too. It reads, or in a long tick answered calls would look slow.
                 self._read()
-        except Exception as error:
+        except psycopg.OperationalError as error:
             self._fail_all(error)
+        except Exception:  # psycopg refused a dumper's output, before libpq saw any of it.
+            self._calls.pop()
+            if not self._calls and not self._tasks:
+                self._pgconn.exit_pipeline_mode()
+            return None
         return call
 
     def wait_for(self, call: Call, task: Task) -> Awaitable[PGresult]:
         """Return a call's result once it has committed, or raise its error."""
         if call.outcome is None and self._tasks:
             call.sleeper = task
-            return wait_task_rescheduled(call.abandon)
+            return wait_task_rescheduled(call.abandon)  # noqa: ASYNC105 - the caller awaits it
         return self._read_alone(call, task)
 
     def stop(self) -> None:

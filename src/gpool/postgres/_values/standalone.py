@@ -47,5 +47,6 @@ def _problem(sql: str) -> str:
             return "SELECT INTO"
         if word.strip('"') == "pg_settings" and "update" in (earlier, last):
             return "UPDATE pg_settings, which is a SET"
-        earlier, last = last, word
+        if word != "only":
+            earlier, last = last, word
     return ""
