@@ -14,7 +14,7 @@ from gpool.cdc import LSN, Op
 
 from ..support.servers import run_sql
 
-PATIENCE = 60
+PATIENCE = 25
 
 
 class Source:

@@ -61,8 +61,8 @@ async def test_entering_warns_of_a_publication_that_someone_else_got_wrong(sourc
     with pytest.warns(PublicationWarning) as caught:
         await source.prepare(create_publication=False, tables=["items", "keyless", "absent"])
     messages = [str(each.message) for each in caught]
-    assert [message.split()[0] for message in messages] == ["items", "absent", "keyless"]
-    assert "add_tables" in messages[0] and "REPLICA IDENTITY FULL" in messages[2]
+    assert [message.split()[0] for message in messages] == ["keyless", "items", "absent"]
+    assert "REPLICA IDENTITY FULL" in messages[0] and "add_tables" in messages[1]
 
 
 @pytest.mark.parametrize("via_root", [True, False])

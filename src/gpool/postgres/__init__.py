@@ -2,6 +2,7 @@
 
 from .._registry import register_pool, register_subscriber
 from . import _pool, _replication
+from ._catalog.tracking import schema_tracking_sql
 from ._cluster import Cluster, Member, Primary, Replica
 from ._pool import Connection, Multiplexed, Pool, Transaction
 from ._replication import Subscriber
@@ -16,6 +17,7 @@ __all__ = [
     "Replica",
     "Subscriber",
     "Transaction",
+    "schema_tracking_sql",
 ]
 
 register_pool("postgres", _pool.open_pool)

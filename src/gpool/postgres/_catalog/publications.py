@@ -17,7 +17,7 @@ from .._sql import oneshot
 from .._sql.names import TableName, quote
 from .._wire.link import Link
 from . import identity
-from .queries import query, quote_stored
+from .queries import query, quote_stored, require_version
 
 OPERATIONS = ("insert", "update", "delete", "truncate")
 
@@ -29,7 +29,13 @@ _PUBLISHED = """
 SELECT c.oid, n.nspname, c.relname, pg_table_is_visible(c.oid)
 FROM pg_publication p CROSS JOIN pg_get_publication_tables(p.pubname::text) t
 JOIN pg_class c ON c.oid = t.relid JOIN pg_namespace n ON n.oid = c.relnamespace
-WHERE p.pubname = {}
+WHERE p.pubname = {} AND n.nspname <> 'gpool_tracking'
+"""
+
+_SCHEMAS = """
+SELECT n.nspname FROM pg_publication p, pg_namespace n
+WHERE p.pubname = {} AND (p.puballtables
+  OR (p.oid, n.oid) IN (SELECT pnpubid, pnnspid FROM pg_publication_namespace))
 """
 
 _MEMBERS = """
@@ -128,7 +134,11 @@ def missing_in_the_past(name: str) -> PublicationMissingError:
 
 
 async def create(
-    link: Link, name: str, tables: Iterable[TableName], publish: tuple[str, ...] | None
+    link: Link,
+    name: str,
+    tables: Iterable[TableName],
+    publish: tuple[str, ...] | None,
+    schemas: Collection[str] = (),
 ) -> None:
     existing, wanted = await _operations(link, name), ", ".join(publish or OPERATIONS)
     if existing is None:
@@ -139,7 +149,30 @@ async def create(
             f"the publication {name!r} exists and publishes {existing}, not {publish}. Leave out "
             f"publish, or run ALTER PUBLICATION {quote(name)} SET (publish = '{wanted}')"
         )
+    await _add_schemas(link, name, schemas)
     await add(link, name, tables)
+
+
+async def lacks_schemas(link: Link, name: str, schemas: Collection[str]) -> list[str]:
+    if not schemas:
+        return []
+    require_version(link, 15, "publishing whole schemas")
+    covered = {schema for (schema,) in await query(link, _SCHEMAS, name)}
+    return [schema for schema in schemas if schema not in covered]
+
+
+async def _add_schemas(link: Link, name: str, schemas: Collection[str]) -> None:
+    if listed := ", ".join(map(quote, await lacks_schemas(link, name, schemas))):
+        earlier = await identity.find_problems(link, name)
+        try:
+            await query(link, f"ALTER PUBLICATION {quote(name)} ADD TABLES IN SCHEMA {listed}")
+        except errors.InsufficientPrivilege as error:
+            raise ServerConfigError(
+                "only a superuser can publish a whole schema. Have one run CREATE PUBLICATION "
+                f"{quote(name)} FOR TABLES IN SCHEMA {listed} WITH (publish_via_partition_root), "
+                "or list the tables instead"
+            ) from error
+        (await identity.find_problems(link, name)).refuse_new(earlier)
 
 
 async def drop(link: Link, name: str) -> None:

@@ -49,7 +49,8 @@ SELECT c.oid, n.nspname, c.relname, c.relkind = 'p', to_jsonb(t) ->> 'rowfilter'
 FROM pg_publication_tables t
 JOIN pg_namespace n ON n.nspname = t.schemaname
 JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, t.tablename)
-WHERE t.pubname = {{}} AND (c.oid IN (SELECT unnest({{}}::oid[])) OR {{}}::bool) ORDER BY 2, 3
+WHERE t.pubname = {{}} AND n.nspname <> 'gpool_tracking'
+  AND (c.oid IN (SELECT unnest({{}}::oid[])) OR {{}}::bool) ORDER BY 2, 3
 """
 
 # Casts to and from `regclass` use the live catalog, as the parser does, and not the snapshot.

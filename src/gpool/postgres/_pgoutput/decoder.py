@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ...cdc import Column, DecodeError, Event, Op
 from ...cdc._event import Subject, Values, new_event
+from .announcements import OWN_SCHEMA, PREFIX
 from .facts import Described, Facts
 from .values import ERRORS, Convert, builtin_oid, converter, recoding
 
@@ -41,6 +42,10 @@ Message = Event | list[Event] | LoneMessage | Described | None
 
 # A table, its column names, and the function that types its values. A plain tuple unpacks fastest.
 _Relation = tuple[Subject, tuple[str, ...], Convert | None]
+
+# A publication FOR ALL TABLES includes the tables of schema tracking. Their changes are passed
+# on as gpool's own messages, which count towards positions and are never delivered.
+_OWN_TABLE = Subject(prefix=PREFIX)
 
 
 class _Fields:
@@ -97,11 +102,19 @@ class Decoder:
             ) from None
         return message
 
+    def rename(self, oid: int, schema: str, table: str) -> None:
+        """Correct a table's name. PostgreSQL 14 does not say when its schema is renamed."""
+        if oid in self._relations:
+            subject, names, convert = self._relations[oid]
+            self._relations[oid] = subject._replace(schema=schema, table=table), names, convert
+
     def _change(
         self, data: bytes, at: int, kind: int, part: int, relation: _Relation, row: Values
     ) -> tuple[Event, int]:
         """Go on from a change's first row, which ends at `at`."""
         subject, names, convert = relation
+        if subject is _OWN_TABLE:
+            return new_event(Op.MESSAGE, subject), len(data)
         old = new = None
         if part == _NEW and kind != _DELETE:
             new = row
@@ -120,7 +133,7 @@ class Decoder:
                     convert(values)
         return new_event(_OPS[kind], subject, old, new, len(data)), at
 
-    def _relation(self, fields: _Fields) -> Described:
+    def _relation(self, fields: _Fields) -> Described | None:
         [oid] = fields.numbers("!I")
         schema, table = fields.string() or "pg_catalog", fields.string()
         columns = []
@@ -130,12 +143,16 @@ class Decoder:
             type_oid, modifier = fields.numbers("!Ii")
             base = self._base_types.get(type_oid, 0)
             columns.append(Column(name, type_oid, modifier, bool(flags & 1), base_type_oid=base))
+        names = tuple(column.name for column in columns)
+        if schema == OWN_SCHEMA:  # Having a converter sends its rows through `_change`.
+            self._relations[oid] = _OWN_TABLE, names, converter(())
+            return None
         types = [(c.name, c.base_type_oid or c.type_oid) for c in columns]
         has_key = identity == _DEFAULT_IDENTITY and any(column.is_key for column in columns)
         described = Described(oid, tuple(columns), has_key)
         self._relations[oid] = (
             Subject(schema, table, self._facts.complete(described), oid=oid),
-            tuple(column.name for column in columns),
+            names,
             recoding(self._codec, converter(types) if self._typed else None),
         )
         return described

@@ -48,10 +48,6 @@ class Facts:
     def learn_types(self, names: Iterable[tuple[Type, str]]) -> None:
         self._type_names.update(names)
 
-    def forget(self, oid: int) -> None:
-        self._tables.pop(oid, None)
-        self._good_until.pop(oid, None)
-
     def unknown_types(self, table: Described) -> set[Type]:
         types = ((column.type_oid, column.type_modifier) for column in table.columns)
         return {each for each in types if each not in self._type_names}

@@ -18,6 +18,7 @@ import struct
 from ...cdc import DecodeError, Event, Op
 from ...cdc._event import NO_ORIGIN
 from ...cdc._position import At
+from .announcements import PREFIX
 from .decoder import Decoder, LoneMessage
 from .facts import Described, Facts
 
@@ -119,13 +120,16 @@ class Sequencer:
         if (lsn := self._commit_lsn) is None:
             raise DecodeError("a change came outside any transaction")
         self._index = index = self._index + 1
-        if index <= self._skip or (event.op is _MESSAGE and not self._messages):
+        if index <= self._skip or (event.op is _MESSAGE and not self._wants(event)):
             return
         event._at = lsn, index
         event._origin = self._origin
         if self._held is not None:
             self.events.append(self._held)
         self._held = event
+
+    def _wants(self, message: Event) -> bool:
+        return self._messages and message.prefix != PREFIX
 
     def _described(self, table: Described, frame: bytes) -> None:
         if self._facts is not None and self._facts.should_look_up(table, self.received):
@@ -149,7 +153,7 @@ class Sequencer:
 
     def _lone_message(self, message: LoneMessage, frame: bytes) -> None:
         if self._admit(message.end_lsn, frame):
-            self._end(message.end_lsn, message.event if self._messages else None)
+            self._end(message.end_lsn, message.event if self._wants(message.event) else None)
 
     def _keepalive(self, frame: bytes) -> None:
         if frame[0] != _KEEPALIVE:

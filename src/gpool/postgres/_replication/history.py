@@ -114,6 +114,8 @@ class History:
                 raise _lost("the connection leads to another database than the one that was read")
             if origin.slot != self.slot:
                 raise _lost("the checkpoint came from another slot")
+            if origin.tracking and self.tracking and origin.tracking != self.tracking:
+                raise _lost("schema tracking has been installed again, and may have missed changes")
             if at != NOWHERE and origin.standby_started != self.started:
                 self._check_timeline(at, origin)
         if _bytes_needed(at) > self.end:

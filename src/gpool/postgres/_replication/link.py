@@ -65,8 +65,8 @@ class ReplicationLink:
         self._bytes_since_read = 0
         self._eager_reads_left = 0
 
-    async def start(self) -> None:
-        config, lsn = self._config, LSN(self._acks.latest[0])
+    async def start(self, at: int) -> None:
+        config, lsn = self._config, LSN(at)
         # This is a list of identifiers inside a literal, in a grammar without backslash escapes.
         names = quote(config.publication).replace("'", "''")
         command = (

@@ -11,6 +11,9 @@ Invariants:
   stream closes before that, one that starts from the slot gets the withheld changes, and one
   that starts from a checkpoint loads the tables again.
 - From its first try on, a load knows its tables by OID, so it follows them through a rename.
+
+Loads are *requested* by the consumer, or *owed* because of a migration. The link's `Tracker`
+knows which are owed. Between links, only the place from which to find that out again is kept.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,22 +24,25 @@ import trio
 from ..._errors import InvalidConfigError
 from ..._instrument import LoadFinished, LoadStarted
 from ..._observers import Observers
-from ...cdc import Event
+from ...cdc import Event, Op
 from ...cdc._acks import AckTracker
 from ...cdc._checkpoint import NO_HOLD, Hold
 from .._catalog.publications import Published
+from .._pgoutput.tracker import EVERY_TABLE, Tracker
 from .._sql.names import TableName
 from .outage import Outage
 
 # A checkpoint has room for this many OIDs. For a larger load it says "every table" instead.
 _ROOM_IN_A_CHECKPOINT = 4
-_EVERY_TABLE = (0,)
+_EVERY_TABLE = (EVERY_TABLE,)
 
 
 class Loads:
     def __init__(self, slot: str, acks: AckTracker, outage: Outage, observers: Observers) -> None:
         self.unfinished: set[int] = set()
         """The OIDs of the unfinished tables."""
+        self.owed_from = 0
+        """The LSN from which a new link must read to learn what is owed, or 0."""
         self.table: str | None = None
         self.rows = 0
         self.estimate: int | None = None
@@ -47,13 +53,33 @@ class Loads:
         # Requests that no try has taken up, each with the OID that its name was last known by.
         self._requested: dict[TableName, int | None] = {}
         self._taken_up: dict[int, TableName] = {}
-        self._hold = NO_HOLD
+        self._hold = NO_HOLD  # For requested loads alone.
+        self._tracker: Tracker | None = None
+        self._wanted: set[int] = set()
         self._tables_begun = 0
         self._total_rows = 0
 
     @property
     def is_due(self) -> bool:
-        return bool(self._requested or self._taken_up or self.unfinished)
+        owed = self._tracker is not None and self._tracker.owed
+        return bool(self._requested or self.is_awaited or owed)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the consumer expects a `SNAPSHOT_END`, even if no table is left to load."""
+        return bool(self._taken_up or self.unfinished)
+
+    def follow(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    def owe_from(self, lsn: int) -> None:
+        if lsn != self.owed_from:
+            self.owed_from = lsn
+            self._hold_slot()
+
+    def _hold_slot(self) -> None:
+        lsn = min(filter(None, [self._hold.lsn, self.owed_from]), default=0)
+        self._acks.hold(self._hold._replace(lsn=lsn))
 
     def request(self, tables: dict[TableName, int | None]) -> None:
         self._requested |= tables
@@ -64,7 +90,7 @@ class Loads:
             published.names.values() if hold.tables == _EVERY_TABLE else hold.tables
         )
         self._hold = hold if self.unfinished else NO_HOLD
-        self._acks.hold(self._hold)
+        self._hold_slot()
 
     def take_up(self, published: Published) -> set[int]:
         """Return the OIDs of the tables that the next try must read."""
@@ -77,11 +103,16 @@ class Loads:
                 )
             self._taken_up[oid] = name
         self._requested.clear()
-        return self._taken_up.keys() | self.unfinished
+        self._wanted = {*self._taken_up, *self.unfinished}
+        if self._tracker is not None:
+            self._wanted.update(self._tracker.owed)
+            if EVERY_TABLE in self._wanted:
+                self._wanted.update(published.names.values())
+        return self._wanted
 
     def check_found(self, found: set[int]) -> None:
         for oid, name in self._taken_up.items():
-            if oid not in found:
+            if oid not in found and self._tracker is None:  # Otherwise an event says so.
                 raise InvalidConfigError(f"cannot load {name}: it is no longer in the publication")
 
     @contextmanager
@@ -113,7 +144,7 @@ class Loads:
             if len(tables) > _ROOM_IN_A_CHECKPOINT or self._hold.tables == _EVERY_TABLE:
                 tables = _EVERY_TABLE
             self._hold = Hold(self._hold.lsn or self._acks.latest[0], tables)
-            self._acks.hold(self._hold)
+            self._hold_slot()
         self.unfinished.add(oid)
         self._tables_begun += 1
         self.table, self.rows, self.estimate = str(table), 0, estimate
@@ -127,7 +158,10 @@ class Loads:
         self.unfinished.clear()
         self._taken_up.clear()
         self._hold = NO_HOLD
-        self._acks.hold(NO_HOLD)
+        if self._tracker is not None:
+            self._tracker.settle(loaded=self._wanted)
+            self.owed_from = self._tracker.hold
+        self._hold_slot()
         self._outage.load_completed()
 
     def between_tries(self, events: list[Event]) -> list[Event]:
@@ -136,7 +170,11 @@ class Loads:
         They join the load's transaction, because a consumer that committed at their end would
         commit half a table.
         """
-        events = [event for event in events if event._subject.oid not in self.unfinished]
+        events = [
+            event
+            for event in events
+            if event._subject.oid not in self.unfinished or event.op is Op.SCHEMA
+        ]
         for event in events:
             event.ends_transaction = False
         return events

@@ -35,6 +35,7 @@ class SubscriberOptions(TypedDict, total=False):
     slot_name: str
     publication_name: str
     tables: Iterable[Table]
+    schemas: Iterable[str]
     create_publication: bool
     create_slot: bool
     publish: Iterable[str]
@@ -43,6 +44,7 @@ class SubscriberOptions(TypedDict, total=False):
     buffer: int
     typed: bool
     messages: bool
+    schema_changes: bool
     reconnect_timeout: float | None
     failover: bool
     control_conninfo: str | None
@@ -58,6 +60,7 @@ class Config:
     slot: str
     publication: str
     tables: tuple[TableName, ...]
+    schemas: tuple[str, ...]
     create_publication: bool
     create_slot: bool
     publish: tuple[str, ...] | None  # None accepts whatever an existing publication has.
@@ -66,6 +69,7 @@ class Config:
     buffer: int
     typed: bool
     messages: bool
+    schema_changes: bool
     reconnect_timeout: float
     failover: bool
     instruments: tuple[Instrument, ...]
@@ -107,6 +111,7 @@ def read_options(conninfo: str, options: dict[str, Any]) -> Config:
         slot=slot_name(options["slot_name"]),
         publication=check_name(options["publication_name"], "publication_name"),
         tables=table_names(_several("tables", options.get("tables", ()))),
+        schemas=_schemas(options.get("schemas", ())),
         create_publication=flag("create_publication"),
         create_slot=flag("create_slot"),
         publish=_operations(options["publish"]) if "publish" in options else None,
@@ -115,14 +120,18 @@ def read_options(conninfo: str, options: dict[str, Any]) -> Config:
         buffer=_options.count("buffer", options.get("buffer", 256), least=1),
         typed=flag("typed"),
         messages=flag("messages"),
+        schema_changes=flag("schema_changes"),
         reconnect_timeout=_options.seconds(
             "reconnect_timeout", options.get("reconnect_timeout", 120), zero=True
         ),
         failover=flag("failover"),
         instruments=tuple(check_instruments(options.get("instruments", ()))),
     )
-    if config.create_publication and not config.tables:
-        raise NoTablesError("create_publication needs tables, for example tables=['public.users']")
+    if config.create_publication and not (config.tables or config.schemas or config.messages):
+        raise NoTablesError(
+            "create_publication needs tables, for example tables=['public.users']; or schemas; "
+            "or messages=True for a stream of messages alone"
+        )
     return config
 
 
@@ -130,6 +139,11 @@ def read_request(config: Config, after: object, **flags: object) -> Request:
     at, origin = _read_after(after)
     if config.start_lsn and at != NOWHERE:
         raise InvalidConfigError("give start_lsn or after, not both; after is the exact one")
+    if origin and origin.tracking and origin.hold.lsn and not config.schema_changes:
+        raise InvalidConfigError(
+            "this checkpoint is from a stream that still owed a load after a migration, and only "
+            "one with schema_changes=True can make that good"
+        )
     checked = {name: _options.flag(name, value) for name, value in flags.items()}
     return Request(max(at, (config.start_lsn, 0)), origin, **checked)
 
@@ -174,6 +188,11 @@ def _several(name: str, value: object) -> list[object]:
     if isinstance(value, Iterable):
         return list(value)
     raise InvalidConfigError(f"{name} must be a list, not {value!r:.80}")
+
+
+def _schemas(value: object) -> tuple[str, ...]:
+    names = (check_name(name, "schema name") for name in _several("schemas", value))
+    return tuple(dict.fromkeys(names))
 
 
 def _operations(value: object) -> tuple[str, ...]:

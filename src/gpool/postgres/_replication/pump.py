@@ -1,6 +1,6 @@
-"""Moves one link's changes into the buffer, with heartbeats and requested loads among them.
+"""Moves one link's changes into the buffer, with heartbeats and loads among them.
 
-A requested load has to enter the stream exactly at its snapshot's point in the log. So the pump
+A load has to enter the stream exactly at its snapshot's point in the log. So the pump
 pauses between two transactions, takes the snapshot on a second connection, reads on as far as
 the snapshot's point, and delivers the rows there.
 
@@ -14,6 +14,7 @@ Invariants:
 import math
 import secrets
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 import trio
@@ -24,7 +25,9 @@ from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._event import new_mark
 from .._catalog import publications
 from .._pgoutput.sequencer import Sequencer
+from .._pgoutput.tracker import Tracker
 from .connection import ReplicationConnection, close
+from .giving_way import giving_way
 from .link import ReplicationLink
 from .loads import Loads
 from .lookups import Lookups
@@ -43,18 +46,14 @@ class Pump:
         config: Config,
         buffer: EventBuffer,
         loads: Loads,
+        sequencer: Sequencer,
         outage: Outage,
         lookups: Lookups,
         *,
         heartbeats: bool,
     ) -> None:
-        self.sequencer = Sequencer(
-            buffer.acks.latest,
-            typed=config.typed,
-            messages=config.messages,
-            codec=connection.codec,
-            facts=lookups.facts,
-        )
+        self.sequencer = sequencer
+        self._tracker = sequencer if isinstance(sequencer, Tracker) else None
         self.link = ReplicationLink(
             connection, config, self.sequencer, buffer.acks, buffer.fork_guard
         )
@@ -79,7 +78,8 @@ class Pump:
                 await self._read_until_paused()
                 self._loading = True
                 try:
-                    await self._load_requested()
+                    if self._loads.is_due:  # One that was owed may have lapsed.
+                        await self._load()
                 except StartOver:
                     await trio.sleep(0.05)
                 self._loading = False
@@ -96,7 +96,9 @@ class Pump:
         until it has had the rest of a transaction that an earlier link began.
         """
         lsn, index = self._buffer.acks.latest
-        return lsn + 1 if index else 0  # This LSN is only compared with, never sent or given out.
+        if index:
+            return lsn + 1  # This LSN is only compared with, never sent or given out.
+        return lsn if self._tracker is not None and self._tracker.is_repeating else 0
 
     async def _read_until_paused(self) -> None:
         link, sequencer, buffer = self.link, self.sequencer, self._buffer
@@ -112,10 +114,19 @@ class Pump:
                 status = link.receive(buffer.capacity - buffer.count, MAX_BYTES - buffer.size)
             finally:
                 self._deliver()  # The events that came before an error are still good.
+            if self._tracker is not None and status >= 0 and self._can_pay(self._tracker):
+                return
             if status == 0:
                 await link.wait_for_input()
             elif status < 0:
                 await link.raise_ending()
+
+    def _can_pay(self, tracker: Tracker) -> bool:
+        """Say whether an owed load can begin now. If it must wait, have the sequencer pause."""
+        if self._loading or not tracker.owed:
+            return False
+        tracker.pause_at(self._next_pause())
+        return tracker.is_at_rest and not self._buffer.acks.latest[1]
 
     async def _resume(self) -> None:
         if (table := self.sequencer.question) is not None:
@@ -129,12 +140,17 @@ class Pump:
             await self._buffer.wait_for_room()
 
     def _deliver(self) -> None:
-        sequencer = self.sequencer
+        sequencer, tracker = self.sequencer, self._tracker
+        if tracker is not None:
+            self._loads.owe_from(tracker.hold)
         if sequencer.events:
             events = sequencer.take_events()
             if self._loads.unfinished:
                 events = self._loads.between_tries(events)
             self._buffer.put(events)
+        if tracker is not None and tracker.is_at_rest:
+            tracker.settle()
+            self._loads.owe_from(tracker.hold)
         if not (self._heartbeats or self._loads.unfinished):
             self._buffer.acks.advance((sequencer.reached, 0))
         if sequencer.take_reply_request():
@@ -150,19 +166,23 @@ class Pump:
             if reached >= self._connection.history.end:
                 self._outage.end()
 
-    async def _load_requested(self) -> None:
+    async def _load(self) -> None:
         slot = f"{self._config.slot[:40]}_load_{secrets.token_hex(8)}"
         connection = await ReplicationConnection.open(self._connection.connector, self._config.slot)
         try:
             with connection.expecting_answers():
                 published = await publications.published(connection.link, self._config.publication)
             wanted = self._loads.take_up(published)
-            snapshot = await Snapshot.take(connection, self._config, slot, wanted)
-            self._loads.check_found({table.oid for table in snapshot.tables})
-            self.sequencer.pause_at(snapshot.lsn)
-            self.link.report(ask_for_reply=True)
-            await self._read_until_paused()
-            await snapshot.read_into(self._buffer, self._loads)
+            async with giving_way(connection, self._config):
+                snapshot = await Snapshot.take(connection, self._config, slot, wanted)
+                self._loads.check_found({table.oid for table in snapshot.tables})
+                self.sequencer.pause_at(snapshot.lsn)
+                self.link.report(ask_for_reply=True)
+                await self._read_until_paused()
+                if snapshot.tables or self._loads.is_awaited:
+                    await snapshot.read_into(self._buffer, self._loads)
+                else:
+                    self._loads.completed()
         finally:
             await close(connection.link)  # noqa: ASYNC102 - shields itself
 
@@ -209,5 +229,6 @@ class Pump:
                 )
                 await close(probe.link)
                 if probe.history.started == self.history.started:
-                    self.history, seen = probe.history, received
+                    self.history = replace(probe.history, tracking=self.history.tracking)
+                    seen = received
                     self._buffer.acks.set_history(self.history)

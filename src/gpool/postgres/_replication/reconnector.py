@@ -13,6 +13,7 @@ Invariants:
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 import psycopg
@@ -21,15 +22,19 @@ import trio
 from ..._errors import Error
 from ..._instrument import StreamReconnected
 from ..._observers import Observers
-from ...cdc import LSN, Op, PositionLostError, SlotInUseError, StreamStatistics
+from ...cdc import LSN, Op, PositionLostError, PublicationWarning, SlotInUseError, StreamStatistics
 from ...cdc._buffer import EventBuffer
 from ...cdc._event import new_mark
 from ...cdc._position import NOWHERE
-from .._catalog import identity, publications, slots
+from .._catalog import identity, publications, slots, tracking
 from .._catalog.queries import query, require_version
+from .._pgoutput.announcements import Installation
+from .._pgoutput.sequencer import Sequencer
+from .._pgoutput.tracker import Tracker
 from .._sql.names import Table, TableName, quote
 from .._wire.connect import ConnectError
 from .connection import CLEANUP_TIMEOUT, ReplicationConnection, close, is_transient, ordinary_link
+from .giving_way import giving_way
 from .history import History, NotReadyError
 from .loads import Loads
 from .lookups import Lookups
@@ -38,6 +43,11 @@ from .outage import Outage
 from .pump import Pump
 from .snapshot import Snapshot, StartOver, first_load_slot
 
+_UNREADABLE = (
+    "the slot has changes to tables from before schema tracking was installed again, and they "
+    "cannot be verified. To be sure of a copy, drop the slot and load again with snapshot=True"
+)
+
 
 class Reconnector:
     def __init__(
@@ -45,14 +55,17 @@ class Reconnector:
         config: Config,
         request: Request,
         resolve: Callable[[Table], tuple[TableName, int | None]],
+        on_schema_change: Callable[[], None],
         observers: Observers,
     ) -> None:
         self.buffer = EventBuffer(config.buffer)
+        self.began_with_load = False
         self._scope = trio.CancelScope()
         self.finished = trio.Event()
         self._config = config
         self._request = request
         self._resolve = resolve
+        self._on_schema_change = on_schema_change
         self._observers = observers
         self._acks = self.buffer.acks
         self._outage = Outage(config.reconnect_timeout)
@@ -170,6 +183,11 @@ class Reconnector:
         with connection.expecting_answers():
             slot = await slots.find(connection.link, config.slot)
             loading = slot is None and self._request.snapshot and not self._has_slot
+            installation = None
+            if config.schema_changes:
+                installation = await tracking.find(connection.link)
+                history = replace(connection.history, tracking=installation.id)
+                self._connection = connection = replace(connection, history=history)
             self._check_history(connection.history, slot, loading)
             await self._check_server(connection)
         if loading:
@@ -183,21 +201,46 @@ class Reconnector:
             await self._check_slot(
                 connection, slot or await slots.find(connection.link, config.slot)
             )
+        sequencer, latest = (
+            self._new_sequencer(connection.codec, installation),
+            self._acks.latest[0],
+        )
         pump = Pump(
             connection,
             config,
             self.buffer,
             self._loads,
+            sequencer,
             self._outage,
             self._lookups,
             heartbeats=heartbeats,
         )
-        await pump.link.start()
+        await pump.link.start(min(self._loads.owed_from or latest, latest))
         self._pump, self._has_slot = pump, True
         if not self._started.is_set() and heartbeats and not self._has_position():
             self.buffer.put([new_mark(Op.HEARTBEAT, self._acks.latest[0])])
         self._mark_connected()
         await pump.run()
+
+    def _new_sequencer(self, codec: str, installation: Installation | None) -> Sequencer:
+        config, at, facts = self._config, self._acks.latest, self._lookups.facts
+        typed, messages = config.typed, config.messages
+        if installation is None:
+            return Sequencer(at, typed=typed, messages=messages, codec=codec, facts=facts)
+        tracker = Tracker(
+            at,
+            hold=self._loads.owed_from,
+            installation=installation,
+            publication=config.publication,
+            on_change=self._on_schema_change,
+            on_unreadable=lambda: self._observers.warn(PublicationWarning(_UNREADABLE)),
+            typed=typed,
+            messages=messages,
+            codec=codec,
+            facts=facts,
+        )
+        self._loads.follow(tracker)
+        return tracker
 
     def _check_history(
         self, history: History, slot: slots.ReplicationSlot | None, loading: bool
@@ -257,10 +300,7 @@ class Reconnector:
         else:
             gap = self._request.heartbeats and after != NOWHERE and confirmed > after[0]
             self._acks.start_at(max(after, (confirmed, 0)))
-            if (origin := self._request.origin) and origin.hold.tables:
-                async with ordinary_link(self._config.control) as link:
-                    published = await publications.published(link, self._config.publication)
-                self._loads.resume(origin.hold, published)
+            await self._resume_loads(confirmed)
         if gap:
             raise PositionLostError(
                 f"the slot {slot.name!r} has moved on to {LSN(confirmed)}, past changes that "
@@ -273,19 +313,37 @@ class Reconnector:
                 connection.link, f"ALTER_REPLICATION_SLOT {quote(slot.name)} (FAILOVER true)"
             )
 
+    async def _resume_loads(self, confirmed: int) -> None:
+        """Take over the loads that an earlier stream may have left unfinished."""
+        origin, lsn = self._request.origin, self._acks.latest[0]
+        if origin is not None and origin.hold.tables:
+            async with ordinary_link(self._config.control) as link:
+                published = await publications.published(link, self._config.publication)
+            self._loads.resume(origin.hold, published)
+        if self._config.schema_changes:
+            # A bare position does not say whether a load was owed, so read all that the slot has.
+            held = (origin.hold.lsn or lsn) if origin is not None and origin.tracking else 0
+            if (start := max(held, confirmed)) < lsn:
+                self._loads.owe_from(start)
+
     async def _load(self, connection: ReplicationConnection) -> None:
         name, temporary = self._config.slot, first_load_slot(self._config.slot)
         if rival := await slots.find(connection.link, temporary):
             raise slots.in_use(name, rival.status.active_pid)
         try:
-            snapshot = await Snapshot.take(connection, self._config, temporary)
-            if await slots.find(connection.link, name):  # Another loader has just finished.
-                raise StartOver
-            if not self._started.is_set():
-                self._acks.start_at(NOWHERE)
-            self._mark_connected()
-            await snapshot.read_into(self.buffer, self._loads)
-            self._awaiting_slot = snapshot
+            async with giving_way(connection, self._config):
+                snapshot = await Snapshot.take(connection, self._config, temporary)
+                if await slots.find(connection.link, name):  # Another loader has just finished.
+                    raise StartOver
+                if self._config.schema_changes:
+                    again = self._has_position() or self._request.origin is not None
+                    await snapshot.introduce_tables(self._config.publication, starting_over=again)
+                if not self._started.is_set():
+                    self._acks.start_at(NOWHERE)
+                self.began_with_load = True
+                self._mark_connected()
+                await snapshot.read_into(self.buffer, self._loads)
+                self._awaiting_slot = snapshot
             await self._acks.wait_until_all_done()
             # If a close cut this short, the slot's fate would be left to chance.
             with trio.move_on_after(CLEANUP_TIMEOUT, shield=True):

@@ -25,9 +25,11 @@ from psycopg.pq.abc import PGresult
 from ...cdc import LSN, Event, Op
 from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._event import Subject, Values, new_event, new_mark
-from .._catalog import slots, tables
+from .._catalog import slots, tables, tracking
 from .._catalog.queries import literal, query
 from .._catalog.tables import PublishedTable
+from .._pgoutput.announcements import arrival, departure
+from .._pgoutput.tracker import EVERY_TABLE
 from .._pgoutput.values import Convert, converter, recoding, split_copy_line
 from .._sql.names import quote
 from .._wire.link import Link, check
@@ -75,6 +77,8 @@ class Snapshot:
     lsn: int
     typed: bool
     tables: list[PublishedTable] = field(repr=False)
+    _introducing: bool = field(default=False, init=False)
+    _departed: list[tuple[str, str]] = field(default_factory=list, init=False)
 
     @property
     def link(self) -> Link:
@@ -90,6 +94,11 @@ class Snapshot:
     ) -> "Snapshot":
         """Take the snapshot and lock the tables. After an error, the link is of no more use."""
         link = connection.link
+        tracked = None if only is None or EVERY_TABLE in only else only
+        if config.schema_changes:
+            async with ordinary_link(config.control) as control:
+                if not await tracking.catch_up(control, tracked):
+                    raise StartOver
         wanted = await tables.describe(link, config.publication, only)
         await query(link, "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
         create = f"CREATE_REPLICATION_SLOT {quote(slot)} TEMPORARY LOGICAL pgoutput"
@@ -103,7 +112,22 @@ class Snapshot:
         # snapshots too. So see that nothing changed before the locks were granted.
         if await tables.describe(link, config.publication, only) != wanted:
             raise StartOver
+        # The rows must come in the shape that the consumer was last told of.
+        if config.schema_changes and not await tracking.is_announced(link, tracked):
+            raise StartOver
         return snapshot
+
+    async def introduce_tables(self, publication: str, *, starting_over: bool) -> None:
+        """Have a first load say which tables there are, with `Op.SCHEMA` events.
+
+        Until there is a slot, nothing records migrations. So a consumer that starts over may
+        have tables under names that have gone, and is told to drop any that it might.
+        """
+        self._introducing = True
+        if starting_over:
+            present = {table.name for table in self.tables}
+            departed = await tracking.departures(self.link, publication)
+            self._departed = [name for name in departed if name not in present]
 
     async def _lock(self, table: PublishedTable) -> None:
         """Lock by reading no rows, which unlike `LOCK` needs only the columns' privileges.
@@ -129,7 +153,13 @@ class Snapshot:
     async def read_into(self, buffer: EventBuffer, loads: Loads) -> None:
         """Put the whole load into `buffer`, as one transaction."""
         with loads.trying(table.name for table in self.tables), _explaining_errors():
+            for name in self._departed:
+                await buffer.wait_for_room()
+                buffer.put([departure(name)])
             for table in self.tables:
+                if self._introducing:
+                    await buffer.wait_for_room()
+                    buffer.put([arrival(table.subject)])
                 await self._read_table(table, buffer, loads)
             await self._execute("COMMIT")
             await buffer.wait_for_room()

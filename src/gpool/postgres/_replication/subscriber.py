@@ -4,34 +4,31 @@ import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
-import psycopg
 import trio
 
 from ... import _options, cdc
-from ..._errors import CommitUnknownError
 from ..._misuse import Opening
 from ..._nursery import Background, open_background
 from ..._observers import Observers
 from ...cdc._stream import BufferedStream
-from .._catalog import identity, publications, slots
+from .._catalog import publications, slots
 from .._catalog.queries import require_logical
-from .._sql import oneshot
+from .._pgoutput.announcements import tracking_missing
 from .._sql.names import Table, TableName, check_name
 from .._sql.oneshot import fetch
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
-from .connection import CLEANUP_TIMEOUT, is_transient, ordinary_link
+from .connection import ordinary_link
 from .options import Config, Request, read_options, read_request, slot_name, table_names
+from .publisher import Publisher
 from .reconnector import Reconnector
+from .watch import Watch
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-
-# A change reads the publication and then alters it. This lock keeps other subscribers, in any
-# process, from coming in between.
-_TAKE_TURNS = "SELECT pg_advisory_xact_lock(hashtext('gpool publication'), hashtext($1))"
 
 
 def open_subscriber(conninfo: str, **options: Any) -> AbstractAsyncContextManager["Subscriber"]:
@@ -43,11 +40,7 @@ async def _open(config: Config) -> AsyncIterator["Subscriber"]:
     async with open_background() as background:
         subscriber = Subscriber(config, background)
         try:
-            if config.create_publication:
-                await subscriber._create_publication(config.publication, config.tables)
-            else:
-                await subscriber._read_tables()
-            await subscriber._warn_of_gaps()
+            await subscriber._publisher.enter()
             yield subscriber
         finally:
             await subscriber._close()  # noqa: ASYNC102 - shields itself
@@ -64,8 +57,7 @@ class Subscriber(cdc.Subscriber):
         self._config = config
         self._background = background
         self._observers = Observers(config.instruments, background)
-        self._published = publications.Published()
-        self._publishing = trio.Lock()  # So that the last list read is the last list kept.
+        self._publisher = Publisher(config, partial(self._call, config.control))
         self._reconnector: Reconnector | None = None
         self._calls: set[trio.CancelScope] = set()
         self._closed = False
@@ -114,8 +106,9 @@ class Subscriber(cdc.Subscriber):
                 "this subscriber has a stream open, and a slot serves one consumer. To share "
                 "its events among tasks, use subscribe(manual_ack=True)"
             )
+        watch = Watch(self._config, self._publisher, self._observers)
         self._reconnector = reconnector = Reconnector(
-            config, request, self._last_known, self._observers
+            config, request, self._last_known, watch.wake, self._observers
         )
         self._background.start_soon(reconnector.run, name=f"gpool stream of {self._config.slot}")
         try:
@@ -125,9 +118,33 @@ class Subscriber(cdc.Subscriber):
                 # Under wal_level=minimal, a replication link is refused before it can ask.
                 await self._call(self._config.source, require_logical)  # noqa: ASYNC120
                 raise
+            self._background.start_soon(self._watch, watch, reconnector)
+            if request.snapshot and not (
+                reconnector.began_with_load or self._config.schema_changes
+            ):
+                self._warn_of_unloaded_tables()
+            self._publisher.added_on_entering.clear()
             yield BufferedStream(reconnector.buffer, reconnector, manual_ack=request.manual_ack)
         finally:
             await reconnector.close()  # noqa: ASYNC102 - shields itself
+
+    async def _watch(self, watch: Watch, reconnector: Reconnector) -> None:
+        async def run() -> None:
+            await watch.run()
+            reconnector.buffer.fail(tracking_missing())
+
+        async with open_background() as background:
+            background.start_soon(run)
+            await reconnector.finished.wait()
+
+    def _warn_of_unloaded_tables(self) -> None:
+        if names := [str(table) for table in self._publisher.added_on_entering]:
+            message = (
+                f"{', '.join(names)} has just been published for a slot that exists, so "
+                "snapshot=True does not load its rows. Call stream.request_snapshot(), or pass "
+                "schema_changes=True"
+            )
+            warnings.warn(message, cdc.PublicationWarning, stacklevel=2)
 
     async def aclose(self) -> None:
         await self._close()
@@ -159,79 +176,47 @@ class Subscriber(cdc.Subscriber):
 
     @property
     def tables(self) -> list[str]:
-        return sorted(map(str, self._published.names))
+        return sorted(map(str, self._publisher.published.names))
 
     def is_tracking(self, table: Table) -> bool:
-        return self._published.find(TableName.parse(table)) is not None
+        return self._publisher.published.find(TableName.parse(table)) is not None
 
     def _last_known(self, table: Table) -> tuple[TableName, int | None]:
         """Return a table's full name and OID if it is in the list, which may be out of date."""
-        [name] = table_names([table])
-        found = self._published.find(name)
-        return (found, self._published.names[found]) if found else (name, None)
-
-    async def _warn_of_gaps(self) -> None:
-        async def find(link: Link) -> list[str]:
-            name, listed = self._config.publication, self._config.tables
-            if not await publications.exists(link, name):
-                return []  # Subscribing says so, and other calls may be about to create it.
-            oids = set(self._published.names.values())
-            problems = await identity.find_problems(link, name)
-            return [
-                f"{table} is in `tables` and is not in the publication {name!r}, so its changes "
-                "will not arrive. Call add_tables(), or pass create_publication=True"
-                for table, related in (await publications.relatives(link, listed)).items()
-                if not related.any_in(oids)
-            ] + [*(problems.failing_writes | problems.doubts).values()]
-
-        for message in await self._call(self._config.control, find):
-            warnings.warn(message, cdc.PublicationWarning, stacklevel=2)
+        [name], published = table_names([table]), self._publisher.published
+        found = published.find(name)
+        return (found, published.names[found]) if found else (name, None)
 
     async def verify_table(self, table: Table) -> bool:
         name = TableName.parse(table)
-        await self._read_tables()
-        return self._published.find(name) is not None
-
-    async def _read_tables(self) -> None:
-        config = self._config
-        async with self._publishing:
-            self._published = await self._call(
-                config.control, publications.published, config.publication
-            )
+        await self._publisher.refresh()
+        return self._publisher.published.find(name) is not None
 
     async def add_tables(self, *tables: Table) -> None:
-        await self._alter(publications.add, self._config.publication, table_names(tables))
+        await self._change_tables(publications.add, table_names(tables))
 
     async def remove_tables(self, *tables: Table) -> None:
-        await self._alter(publications.remove, self._config.publication, table_names(tables))
+        await self._change_tables(publications.remove, table_names(tables))
 
     async def sync_tables(self, *tables: Table) -> None:
-        await self._alter(publications.sync, self._config.publication, table_names(tables))
+        await self._change_tables(publications.sync, table_names(tables))
+
+    async def _change_tables(
+        self,
+        change: Callable[[Link, str, tuple[TableName, ...]], Awaitable[None]],
+        tables: tuple[TableName, ...],
+    ) -> None:
+        await self._publisher.alter(change, self._config.publication, tables)
+        self._publisher.list_tables(tables)
 
     async def create_publication(self, name: str, *tables: Table) -> None:
-        if not tables:
+        if not (tables or self._config.messages):
             raise cdc.NoTablesError("create_publication needs at least one table after the name")
-        await self._create_publication(check_name(name, "publication name"), table_names(tables))
-
-    async def _create_publication(self, name: str, tables: tuple[TableName, ...]) -> None:
-        await self._alter(publications.create, name, tables, self._config.publish)
+        name, names = check_name(name, "publication name"), table_names(tables)
+        await self._publisher.alter(publications.create, name, names, self._config.publish)
 
     async def drop_publication(self, name: str) -> None:
-        await self._alter(publications.drop, check_name(name, "publication name"))
-
-    async def _alter(
-        self, change: Callable[[Link, str, *Args], Awaitable[None]], name: str, *args: *Args
-    ) -> None:
-        async def in_transaction(link: Link) -> None:
-            await link.execute(b"BEGIN ISOLATION LEVEL READ COMMITTED")
-            await oneshot.fetch(link, _TAKE_TURNS, name)
-            await change(link, name, *args)
-            published = await publications.published(link, self._config.publication)
-            await _commit(link)
-            self._published = published
-
-        async with self._publishing:
-            await self._call(self._config.control, in_transaction)
+        await self._publisher.alter(publications.drop, check_name(name, "publication name"))
 
     async def create_slot(self, name: str) -> None:
         async def create(link: Link, name: str) -> None:
@@ -257,19 +242,3 @@ class Subscriber(cdc.Subscriber):
             raise slots.lost(self._config.slot)
         slot.check_ours()
         return slot.status
-
-
-async def _commit(link: Link) -> None:
-    """Commit, and see it through a cancellation, so that `tables` cannot miss the outcome."""
-    cause = None
-    with trio.move_on_after(CLEANUP_TIMEOUT, shield=True):
-        try:
-            await link.execute(b"COMMIT")
-            return
-        except psycopg.Error as error:
-            if not is_transient(error):
-                raise
-            cause = error
-    raise CommitUnknownError(
-        "the server did not confirm the change to the publication; it is safe to call again"
-    ) from cause
