@@ -137,8 +137,10 @@ def first_value(transformer: Transformer, result: PGresult, names: Names, into: 
 
 
 def summary(transformer: Transformer, result: PGresult, names: Names, into: Any = Row) -> Result:
-    names = names or column_names(result)
-    return summary_of(result, names, all_rows(transformer, result, names, into))
+    if names is None:
+        names = column_names(result)
+    rows = all_rows(transformer, result, names, into) if result.ntuples else []
+    return summary_of(result, names, rows)
 
 
 def summary_of(result: PGresult, names: tuple[str, ...], rows: list[Row]) -> Result:
