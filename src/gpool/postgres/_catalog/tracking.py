@@ -11,7 +11,8 @@ from .._wire.link import Link
 from .queries import array, query, require_version
 
 # The schema and all in it must belong to a superuser, or to whoever was allowed to make the
-# triggers. Hosted servers allow that to a role which is not a superuser.
+# triggers. Hosted servers allow that to a role which is not a superuser. A copy that was restored
+# without its data has no secret.
 _IS_INTACT = """(
   SELECT count(*) = 4 AND NOT EXISTS (
     SELECT FROM pg_catalog.pg_namespace n, pg_catalog.pg_roles r
@@ -22,6 +23,8 @@ _IS_INTACT = """(
   FROM pg_catalog.pg_event_trigger e JOIN pg_catalog.pg_proc f ON f.oid = e.evtfoid
   JOIN pg_catalog.pg_namespace s ON s.oid = f.pronamespace
   WHERE s.nspname = 'gpool_tracking' AND e.evtenabled = 'A'
+    AND EXISTS (SELECT FROM pg_catalog.pg_class
+      WHERE relname = 'installation' AND relnamespace = s.oid AND relispopulated)
     AND pg_catalog.obj_description(s.oid, 'pg_namespace') = 'gpool schema tracking, version 1')"""
 
 # A single statement, so that it is all or nothing however it is run.
@@ -81,9 +84,13 @@ def schema_tracking_sql(*, remove: bool = False) -> str:
     It is one statement, for a superuser to run in the source database. Running it again does
     no harm.
     """
-    script = files(__package__).joinpath("tracking.sql").read_text(encoding="utf-8")
+    script = _read("tracking.sql").replace("-- include describing.sql\n", _read("describing.sql"))
     body = _REMOVE if remove else _INSTALL.format(drop=_DROP, script=script)
     return _FRAME.format(intact=_IS_INTACT, body=body)
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 async def is_intact(link: Link) -> bool:

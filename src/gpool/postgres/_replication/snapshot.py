@@ -94,10 +94,11 @@ class Snapshot:
     ) -> "Snapshot":
         """Take the snapshot and lock the tables. After an error, the link is of no more use."""
         link = connection.link
-        tracked = None if only is None or EVERY_TABLE in only else only
+        if only is not None and EVERY_TABLE in only:
+            only = None  # That includes a table which is created before the snapshot is taken.
         if config.schema_changes:
             async with ordinary_link(config.control) as control:
-                if not await tracking.catch_up(control, tracked):
+                if not await tracking.catch_up(control, only):
                     raise StartOver
         wanted = await tables.describe(link, config.publication, only)
         await query(link, "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
@@ -113,7 +114,7 @@ class Snapshot:
         if await tables.describe(link, config.publication, only) != wanted:
             raise StartOver
         # The rows must come in the shape that the consumer was last told of.
-        if config.schema_changes and not await tracking.is_announced(link, tracked):
+        if config.schema_changes and not await tracking.is_announced(link, only):
             raise StartOver
         return snapshot
 
