@@ -17,6 +17,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.group-test
 	@scripts/install pgbouncer
 	@scripts/install mariadb
+	@scripts/install nats-server
 	$(WITH_SERVER) -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.group-dev

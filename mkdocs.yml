@@ -50,6 +50,7 @@ nav:
       - cdc/loading.md
       - cdc/tables.md
       - cdc/operating.md
+      - relay.md
   - In production:
       - sizing.md
       - pgbouncer.md

@@ -96,6 +96,23 @@ def mysql_url(mysql_server):
 
 
 @pytest.fixture
+def nats_url():
+    from .support.nats import run_nats  # Not every environment has the brokers' clients.
+
+    with run_nats() as [server]:
+        yield server.url
+
+
+@pytest.fixture
+def kafka_servers():
+    """librdkafka's mock of a broker."""
+    from .support.kafka import run_mock_kafka
+
+    with run_mock_kafka() as mock:
+        yield mock.servers
+
+
+@pytest.fixture
 async def pool(dsn):
     async with gpool.open_pool(dsn, max_conns=4) as pool:
         yield pool

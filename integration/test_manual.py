@@ -10,6 +10,7 @@ with a `users` table) and `pool`. They may `await` at the top level, and run in 
 - A block that calls `trio.run` is a whole program, and gets a process with DATABASE_URL set.
   If it subscribes, it is stopped in the same way.
 - A page that uses `mysql_url` is given an empty MySQL database under that name.
+- One that uses `nats_url` or `kafka_servers` is given a broker. To run a relay is to subscribe.
 - A block that needs pgvector comes last on its page. On a server without that extension the page
   stops there, as skipped, or as failed if GPOOL_NEED_PGVECTOR is set.
 """
@@ -38,6 +39,7 @@ ROOT = Path(__file__).parent.parent
 FENCE = re.compile(
     r"^( *)```python\n(.*?)^\1```$(?:\s*^\1```output\n(.*?)^\1```$)?", re.MULTILINE | re.DOTALL
 )
+SUBSCRIBES = re.compile(r"\.subscribe\(|relay\.run\(")
 MOMENT = 1.0
 
 USERS = """
@@ -90,8 +92,11 @@ async def test_page(page, dsn, tmp_path, monkeypatch, request):
         vars(module).update(gpool=gpool, trio=trio, dsn=dsn, pool=pool)
         if any("mysql_url" in block for block, _ in blocks):
             module.mysql_url = request.getfixturevalue("mysql_url")
+        for name in ("nats_url", "kafka_servers"):
+            if any(name in block for block, _ in blocks):
+                setattr(module, name, request.getfixturevalue(name))
         async with trio.open_nursery() as nursery:
-            if any(".subscribe(" in block for block, _ in blocks):
+            if any(SUBSCRIBES.search(block) for block, _ in blocks):
                 nursery.start_soon(change_users, own)
             for block, shown in blocks[:-1] if lacks_pgvector else blocks:
                 await run_block(block, shown, ROOT / page, vars(module), own)
@@ -108,7 +113,7 @@ async def run_block(block, shown, path, namespace, own):
 
     with printed.open("w", buffering=1) as file, redirect_stdout(file):
         async with trio.open_nursery() as nursery:
-            if ".subscribe(" in block:
+            if SUBSCRIBES.search(block):
                 nursery.start_soon(cancel_once_streaming, own, has_printed_it, nursery.cancel_scope)
             if "trio.run(" in block:
                 await run_program(block, file)

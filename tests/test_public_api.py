@@ -25,6 +25,7 @@ MODULES = [
     "gpool.cdc",
     "gpool.dbapi",
     "gpool.postgres",
+    "gpool.relay",
     "gpool.sqlalchemy",
     "gpool.testing",
 ]

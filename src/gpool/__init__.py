@@ -109,3 +109,14 @@ __all__ = [
     "register_pool",
     "register_subscriber",
 ]
+
+
+def _load_relay(name: str) -> object:
+    """Let `gpool.relay` be used after a plain `import gpool`, which does not load it."""
+    if name != "relay":
+        raise AttributeError(f"module 'gpool' has no attribute {name!r}")
+    return __import__("gpool.relay").relay
+
+
+# Assigned where type checkers do not look, since it would make them accept any name.
+globals()["__getattr__"] = _load_relay

@@ -1,0 +1,107 @@
+"""Real NATS servers with JetStream, alone or as a cluster, and a reader that shares no code with
+the relay."""
+
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import nats
+
+from gpool.testing._server import _free_port
+
+_UNPACKED = Path(__file__).parents[2] / ".nats/usr/sbin"
+
+
+class NatsServer:
+    def __init__(self, folder, config):
+        self.port = _free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self.name = folder.name
+        self.store = folder / "store"
+        self.process = None
+        self._folder = folder
+        self.config = config
+
+    def start(self):
+        program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin:{_UNPACKED}")
+        assert program, "these tests need nats-server: run scripts/install nats-server"
+        self._folder.mkdir(exist_ok=True)
+        (self._folder / "config").write_text(
+            f'listen: "127.0.0.1:{self.port}"\nserver_name: {self.name}\n'
+            f'jetstream {{ store_dir: "{self.store}" }}\n{self.config}'
+        )
+        command = [program, "--config", "config", "--log", "log"]
+        self.process = subprocess.Popen(command, cwd=self._folder)
+        while True:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                return
+            assert self.process.poll() is None, (self._folder / "log").read_text()
+            time.sleep(0.01)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+    def kill(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+
+
+@contextmanager
+def run_nats(count=1, config=""):
+    """Yield a list of servers, which form a cluster if there are several."""
+    with tempfile.TemporaryDirectory(prefix="gpool-") as folder:
+        servers = [NatsServer(Path(folder, f"n{number}"), config) for number in range(count)]
+        if count > 1:
+            ports = [_free_port() for _ in servers]
+            routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
+            for server, port in zip(servers, ports, strict=True):
+                listen = f'listen: "127.0.0.1:{port}"'
+                server.config += f"\ncluster {{ name: test, {listen}, routes: [{routes}] }}"
+        try:
+            for server in servers:
+                server.start()
+            yield servers
+        finally:
+            for server in servers:
+                server.kill()
+
+
+def with_jetstream(urls, job, **options):
+    """Return `await job(jetstream)`, on a connection of its own. This blocks."""
+
+    async def main():
+        async def ignore(error):
+            pass
+
+        client = await nats.connect(urls, error_cb=ignore, reconnect_time_wait=0.1, **options)
+        try:
+            return await job(client.jetstream())
+        finally:
+            await client.close()
+
+    return asyncio.run(main())
+
+
+async def messages(jetstream, stream, start=1):
+    """Yield the stream's messages, up to the one that is its last now."""
+    state = (await jetstream.stream_info(stream)).state
+    if not state.messages or state.last_seq < start:
+        return
+    config = nats.js.api.ConsumerConfig(
+        deliver_policy="by_start_sequence", opt_start_seq=start, ack_policy="none", mem_storage=True
+    )
+    subscription = await jetstream.pull_subscribe("", stream=stream, config=config)
+    while True:
+        for message in await subscription.fetch(min(1000, state.last_seq - start + 1), timeout=20):
+            yield message
+            start = message.metadata.sequence.stream + 1
+            if start > state.last_seq:
+                return

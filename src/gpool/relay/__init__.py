@@ -1,0 +1,17 @@
+"""Relays changes into Kafka or NATS JetStream, exactly once, in Debezium's JSON format.
+
+The brokers' clients come with the extras "kafka" and "nats".
+"""
+
+from ._errors import BrokerError, FencedError, RecordTooLargeError
+from ._open import open_jetstream, open_kafka
+from ._run import run
+
+__all__ = [
+    "BrokerError",
+    "FencedError",
+    "RecordTooLargeError",
+    "open_jetstream",
+    "open_kafka",
+    "run",
+]
