@@ -110,7 +110,7 @@ def test_a_connection_string_as_it_is_pasted(pasted):
         ("postgresql://app:hunter2@db/shop?sslmod=require", "did you mean 'sslmode'"),
         ("mysql://app:hunter2@db/shop", "Write postgresql://"),
         ("mysql://app:hunter2@db/shop?a=b", "Write postgresql://"),
-        ("host=db password=hun ter2", "missing '='"),
+        ("host=db password=hun ter2", 'missing "="'),
         ("host=db password=hun ter2=x", "malformed"),
         ("host=db password='hunter2", "unterminated"),
         ("password=hunter2\0", "NUL"),

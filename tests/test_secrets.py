@@ -26,6 +26,8 @@ noise = st.lists(st.sampled_from([*"a1@:/?#%&=;,'\"\\ []é", "%ff", "%40"]), max
 @given(st.sampled_from(FORMS), noise, noise)
 @example(FORMS[0], "a?b@", "")
 @example(FORMS[0], "", "%ff")
+@example(FORMS[0], "", '%"=')
+@example(FORMS[0], '=" ', "%")
 @example(FORMS[5], "", "")
 def test_a_password_stays_in_its_place_or_the_string_is_refused(form, before, after):
     try:

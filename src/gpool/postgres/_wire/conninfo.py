@@ -27,6 +27,8 @@ _KEYWORDS = [option.keyword.decode() for option in pq.Conninfo.parse(b"")]
 _KEYWORD = rf"(?i:{'|'.join(_KEYWORDS)}|pass|pwd|uid|username|database)\s*="
 # Errors show these values, and the first two go into a name look-up.
 _SHOWN = ("host", "hostaddr", "user", "dbname", "service")
+# libpq's message up to its first quote of the user's text, which may have quotes of its own.
+_OWN_WORDS = re.compile(r'(?:[^"]*(?:missing|matching|separator) "[]=]")?[\w\s/:%-]*')
 
 # What other drivers' URLs carry, and how gpool says the same.
 _SEARCH_PATH = "pass settings={'search_path': ...}, or write options=-csearch_path%3D..."
@@ -120,9 +122,10 @@ def _without_secrets(message: str) -> str:
         close = difflib.get_close_matches(found[1].lower(), _KEYWORDS, n=1, cutoff=0.7)
         guess = f"; did you mean {close[0]!r}?" if close else ", and gpool's own are keywords."
         return f"one of its parameters is not libpq's{guess} {_FORMS}; {_ESCAPE_HINT}"
-    message = re.sub(r'"([]=])"', r"'\1'", message)  # libpq's own quoted marks are no secret.
-    message = re.sub(r'(?s)".*"', "...", message).strip()
-    return f"{message}. {_FORMS}; {_ESCAPE_HINT}"
+    own_words = _OWN_WORDS.match(message)
+    assert own_words is not None
+    cut = " (not shown)" if own_words.end() < len(message) else ""
+    return f"{own_words[0].strip()}{cut}. {_FORMS}; {_ESCAPE_HINT}"
 
 
 def expand(params: Params, defaults: Mapping[str, str]) -> Params:
