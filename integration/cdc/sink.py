@@ -14,9 +14,10 @@ SELECT schemaname, tablename, c.relkind = 'p', to_jsonb(t) ->> 'rowfilter',
     FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
       AND attgenerated = '' AND coalesce(to_jsonb(t) -> 'attnames' ? attname::text, true)
     ORDER BY attname)
-FROM pg_publication_tables t
+FROM {} t
 JOIN pg_class c ON c.oid = format('%%I.%%I', schemaname, tablename)::regclass
-WHERE pubname = %s AND schemaname <> 'gpool_tracking'
+WHERE coalesce(to_jsonb(t) ->> 'pubname', '') = %s
+  AND schemaname NOT IN ('gpool_tracking', 'pg_catalog', 'information_schema')
 """
 
 
@@ -65,7 +66,7 @@ class Sink:
                 assert self.tables.setdefault(name, table) is table
         elif event.table:
             table = self.tables[name]
-            assert event.columns == table.columns
+            assert event.columns == table.columns, event
             if event.op in (Op.SNAPSHOT, Op.TRUNCATE):
                 table.rows = []
             else:
@@ -88,10 +89,13 @@ class Sink:
 
 
 def contents_of(conn, publication="pub"):
-    """Return what `Sink.contents` should, as read by psycopg."""
+    """Return what `Sink.contents` should, as read by psycopg. `None` stands for every table."""
     conn.execute("SET TimeZone = UTC")
     found = {}
-    for schema, table, partitioned, row_filter, columns in conn.execute(PUBLISHED, [publication]):
+    listing = PUBLISHED.format("pg_publication_tables" if publication else "pg_tables")
+    for schema, table, partitioned, row_filter, columns in conn.execute(
+        listing, [publication or ""]
+    ):
         names = [name for name, *_ in columns]
         query = sql.SQL("SELECT {} FROM {} {} WHERE {}").format(
             sql.SQL(", ").join(map(sql.Identifier, names)),

@@ -306,6 +306,48 @@ async def test_a_table_that_takes_over_a_listed_name_is_published_and_loaded(
     assert sink.contents() == contents_of(admin)
 
 
+STRAGGLED = {
+    "ALTER SCHEMA shop RENAME TO mart": "",
+    "ALTER PUBLICATION pub DROP TABLE shop.t": "",
+    "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'": "t",
+    "ALTER PUBLICATION pub SET TABLE items, shop.t (id, moods)": "t",
+}
+
+
+@pytest.mark.parametrize("ddl", STRAGGLED)
+async def test_rows_written_before_a_migration_and_committed_after_it_fit(
+    source, admin, ddl, server_version
+):
+    if "(id" in ddl and server_version < 15:
+        pytest.skip("needs PostgreSQL 15")
+    source.sql(SETUP)
+    sink, options = Sink(), {"tables": ["items", "shop.t"]}
+    with psycopg.connect(source.dsn) as straggler:
+        async with following(source, sink, **options) as stream:
+            await apply_until(stream, sink, is_load_end)
+            straggler.execute("INSERT INTO shop.t (id, moods) VALUES (9, '{sad}')")
+            source.sql(f"{ddl}; SELECT pg_logical_emit_message(true, 'done', '')")
+            await apply_until(stream, sink, lambda event: event.prefix == "done")
+    async with following(source, sink, create_publication=False) as stream:
+        events = await drain(source, stream, sink)
+    assert tables_with(Op.SNAPSHOT, events) == STRAGGLED[ddl]
+    assert sink.contents() == contents_of(admin)
+
+
+@pytest.mark.postgres(15)
+async def test_a_table_created_while_its_schema_is_renamed_comes_under_the_new_name(source, admin):
+    source.sql("CREATE SCHEMA shop")
+    sink = Sink()
+    async with following(source, sink, schemas=["shop"]) as stream:
+        await apply_until(stream, sink, is_load_end)
+        with psycopg.connect(source.dsn) as creator:
+            creator.execute("CREATE TABLE shop.t (id int PRIMARY KEY)")
+            source.sql("ALTER SCHEMA shop RENAME TO mart")
+        source.sql("INSERT INTO mart.t VALUES (1)")
+        await drain(source, stream, sink)
+    assert sink.contents() == contents_of(admin)
+
+
 async def test_a_newly_listed_table_is_loaded_and_a_mistyped_one_is_refused(source, admin):
     source.sql("CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1)")
     sink = Sink()

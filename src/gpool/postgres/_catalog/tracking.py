@@ -146,10 +146,13 @@ async def catch_up(link: Link, oids: Collection[int] | None) -> bool:
     return True
 
 
-async def is_announced(link: Link, oids: Collection[int] | None) -> bool:
-    """Say whether these tables, in the link's snapshot, are as they were last announced."""
-    [(announced,)] = await query(link, f"SELECT gpool_tracking.is_announced({_oids(oids)})")
-    return bool(announced)
+async def last_announced(link: Link, oids: Collection[int] | None) -> int | None:
+    """Return a number that changes with each announcement of these tables.
+
+    It is `None` if, in the link's snapshot, one of them is not as it was last announced.
+    """
+    [(number,)] = await query(link, f"SELECT gpool_tracking.last_announced({_oids(oids)})")
+    return None if number is None else int(number)
 
 
 async def departures(link: Link, publication: str) -> list[tuple[str, str]]:

@@ -47,6 +47,9 @@ BEGIN
   PERFORM pg_logical_emit_message(
     true, 'gpool.schema', sha256(outer_key || sha256(inner_key || body)) || body)
   FROM gpool_tracking.installation;
+  -- The server sorts a message by where it ends and a row by where it begins. So the next row can
+  -- tie with it, and then comes first if it is in another subtransaction. This keeps them apart.
+  PERFORM pg_logical_emit_message(true, 'gpool.schema', '');
 END $$;
 
 -- include describing.sql
@@ -72,6 +75,7 @@ BEGIN
   ON CONFLICT DO NOTHING;
   PERFORM gpool_tracking.emit(jsonb_build_object(
     'table', rel::int8, 'old', was, 'new', has,
+    'exists', EXISTS (SELECT FROM pg_class WHERE oid = rel),
     'created', created::int8[],
     'rewritten', rewritten,
     'filled', ARRAY(
@@ -210,12 +214,16 @@ BEGIN
           ON d.classid = 'pg_publication_rel'::regclass AND r.oid = d.objid);
     END IF;
     IF schemas IS NOT NULL THEN
+      -- This command cannot see a table that an open transaction has put into the schema.
+      PERFORM pg_advisory_xact_lock(hashtext('gpool schema'), s::int) FROM unnest(schemas) s;
       rels := rels || ARRAY(
         SELECT oid FROM pg_class WHERE relnamespace = ANY (schemas) AND relkind IN ('r', 'p'));
     END IF;
     IF everything OR rels <> '{}' OR types IS NOT NULL THEN
       doubtful := CASE WHEN everything THEN gpool_tracking.every_table()
         ELSE gpool_tracking.affected(rels || rewritten, types) END;
+      PERFORM pg_advisory_xact_lock_shared(hashtext('gpool schema'), relnamespace::int)
+      FROM pg_class WHERE oid = ANY (rels);
       PERFORM gpool_tracking.announce(
         doubtful, created, rewritten || gpool_tracking.ancestors(rewritten));
     END IF;
@@ -238,12 +246,12 @@ SECURITY DEFINER SET lock_timeout = '200ms' AS $$
   WHERE current_setting('transaction_isolation') = 'read committed'  -- Or it would lock every row.
 $$;
 
-CREATE FUNCTION gpool_tracking.is_announced(rels oid[]) RETURNS bool LANGUAGE sql STABLE
+CREATE FUNCTION gpool_tracking.last_announced(rels oid[]) RETURNS numeric LANGUAGE sql STABLE
 SECURITY DEFINER AS $$
-  SELECT NOT EXISTS (
-    SELECT FROM unnest(coalesce(rels, gpool_tracking.every_table())) rel
-    LEFT JOIN gpool_tracking.tables ON relid = rel
-    WHERE description IS DISTINCT FROM gpool_tracking.describe(rel))
+  SELECT CASE WHEN bool_or(description IS DISTINCT FROM gpool_tracking.describe(rel)) THEN NULL
+    ELSE coalesce(sum(hashtextextended(t.xmin::text, relid::int8)), 0) END
+  FROM unnest(coalesce(rels, gpool_tracking.every_table())) rel
+  LEFT JOIN gpool_tracking.tables t ON relid = rel
 $$;
 
 -- A role that may replicate can read every change anyway. Others need a grant on the view.
@@ -278,7 +286,7 @@ BEGIN
 END $$;
 GRANT USAGE ON SCHEMA gpool_tracking TO PUBLIC;
 GRANT SELECT ON gpool_tracking.departures TO PUBLIC;
-GRANT EXECUTE ON FUNCTION gpool_tracking.catch_up, gpool_tracking.is_announced,
+GRANT EXECUTE ON FUNCTION gpool_tracking.catch_up, gpool_tracking.last_announced,
   gpool_tracking.secret TO PUBLIC;
 
 INSERT INTO gpool_tracking.tables

@@ -123,13 +123,22 @@ class Announcement:
                 {before.type_oid, column.type_oid} <= _TEXT_TYPES
             ):
                 return True  # Values can print differently even without a rewrite.
+        # Taking a column off a publication's list does not wait for those who are writing it.
+        unlisted = any(c[0] in old.columns and c[0] not in new.columns for c in now["columns"])
         came_or_went = set(was["partitions"]) ^ set(now["partitions"])
         return bool(
             fields["rewritten"]
+            or unlisted
             or old.row_filter != new.row_filter
             or came_or_went.difference(fields["created"])
             or any(now["spelling"].get(what, how) != how for what, how in was["spelling"].items())
         )
+
+    def can_have_stragglers(self) -> bool:
+        """Say whether rows that were written before this change may be committed after it."""
+        if self.old is None or not self._fields["exists"]:
+            return False
+        return self.new is None or self.new.name[0] != self.old.name[0]
 
 
 def tracking_missing() -> ServerConfigError:

@@ -77,6 +77,7 @@ class Decoder:
         self._typed = typed
         self._relations: dict[int, _Relation] = {}
         self._base_types: dict[int, int] = {}
+        self._names: dict[int, tuple[str, str]] = {}
 
     def decode(self, data: bytes, at: int = 0) -> Message:
         """Decode the message that runs from `at` to the end of `data`."""
@@ -103,7 +104,8 @@ class Decoder:
         return message
 
     def rename(self, oid: int, schema: str, table: str) -> None:
-        """Correct a table's name. PostgreSQL 14 does not say when its schema is renamed."""
+        """Use this name from now on. After a schema's rename, the server may use the old one."""
+        self._names[oid] = schema, table
         if oid in self._relations:
             subject, names, convert = self._relations[oid]
             self._relations[oid] = subject._replace(schema=schema, table=table), names, convert
@@ -136,6 +138,7 @@ class Decoder:
     def _relation(self, fields: _Fields) -> Described | None:
         [oid] = fields.numbers("!I")
         schema, table = fields.string() or "pg_catalog", fields.string()
+        schema, table = self._names.get(oid, (schema, table))
         columns = []
         identity, width = fields.numbers("!BH")
         for _ in range(width):

@@ -4,6 +4,11 @@ It turns announcements into `Op.SCHEMA` events, and keeps track of the tables th
 load because their rows changed without events. What is owed is stored nowhere. The slot is held
 before the announcement instead, and each new link reads on from there and finds it again.
 
+Renaming a schema, or taking a table out of a publication, does not wait for the table's writers.
+A *straggler* is a transaction that wrote before such a command and commits after it. Its rows
+are given the new name, or withheld. To know that on every link, the slot is held until all
+stragglers have ended. A load of no table finds that moment, since its snapshot waits for them.
+
 Invariants:
 
 - An owed table's row events are withheld, and its `SCHEMA` events are not.
@@ -21,7 +26,7 @@ from .decoder import LoneMessage
 from .facts import Facts
 from .sequencer import Sequencer
 
-EVERY_TABLE = 0  # In place of an OID.
+EVERY_TABLE, _STRAGGLERS = 0, 1  # In place of an OID.
 
 
 class Tracker(Sequencer):
@@ -51,6 +56,8 @@ class Tracker(Sequencer):
         self._learn = facts.learn
         # After CREATE TABLE AS has begun: its transaction, and the tables that are not the new one.
         self._existing: tuple[int, set[int]] = 0, set()
+        self._departed: set[int] = set()
+        self._stragglers_since = 0
         self._repeats_until = resume[0] if hold else 0
 
     @property
@@ -62,10 +69,14 @@ class Tracker(Sequencer):
     def is_at_rest(self) -> bool:
         return not (self.in_transaction or self.is_repeating)
 
-    def settle(self, loaded: Collection[int] = ()) -> None:
-        """Forget what is no longer owed. Call this only at rest, with all events taken."""
+    def settle(self, loaded: Collection[int] = (), begun: int = 0) -> None:
+        """Forget what is no longer owed. Call this only at rest, with all events taken.
+
+        `begun` is where the log ended before the snapshot for `loaded` was asked for.
+        """
         for oid in loaded:
-            self.owed.pop(oid, None)
+            if oid != _STRAGGLERS or self._stragglers_since < begun:
+                self.owed.pop(oid, None)
         self.hold = next(iter(self.owed.values()), 0)
 
     def _change(self, event: Event) -> None:
@@ -74,7 +85,8 @@ class Tracker(Sequencer):
             if event.op is not Op.MESSAGE:
                 if self._existing[0] == lsn and subject.oid not in self._existing[1]:
                     self._owe(subject.oid, lsn)
-                found = None if subject.oid in self.owed or EVERY_TABLE in self.owed else event
+                owed = subject.oid in self.owed or EVERY_TABLE in self.owed
+                found = None if owed or subject.oid in self._departed else event
             elif subject.prefix == PREFIX:
                 found = self._own_message(subject.content, lsn)
             else:
@@ -111,12 +123,18 @@ class Tracker(Sequencer):
         oid, new = announcement.oid, announcement.new
         if new is not None:
             self._existing[1].add(oid)
+            self._departed.discard(oid)
             self._learn(oid, tuple(new.columns.values()), new.key_is_partial)
             self._decoder.rename(oid, *new.name)
             if announcement.needs_load():
                 self._owe(oid, lsn)
         elif announcement.old is not None:
             self.owed.pop(oid, None)
+        if announcement.can_have_stragglers():
+            if new is None:
+                self._departed.add(oid)
+            self._stragglers_since = lsn
+            self._owe(_STRAGGLERS, lsn)
         if (event := announcement.event()) is not None:
             self._on_change()
         return event

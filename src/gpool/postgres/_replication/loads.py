@@ -153,13 +153,13 @@ class Loads:
         self.rows += count
         self._total_rows += count
 
-    def completed(self) -> None:
-        """Call this just before `SNAPSHOT_END` is put into the buffer."""
+    def completed(self, begun: int) -> None:
+        """Call this just before `SNAPSHOT_END`, with where the log ended as the try began."""
         self.unfinished.clear()
         self._taken_up.clear()
         self._hold = NO_HOLD
         if self._tracker is not None:
-            self._tracker.settle(loaded=self._wanted)
+            self._tracker.settle(self._wanted, begun)
             self.owed_from = self._tracker.hold
         self._hold_slot()
         self._outage.load_completed()

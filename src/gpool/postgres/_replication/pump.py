@@ -182,7 +182,7 @@ class Pump:
                 if snapshot.tables or self._loads.is_awaited:
                     await snapshot.read_into(self._buffer, self._loads)
                 else:
-                    self._loads.completed()
+                    self._loads.completed(connection.history.end)
         finally:
             await close(connection.link)  # noqa: ASYNC102 - shields itself
 

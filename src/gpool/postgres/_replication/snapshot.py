@@ -96,9 +96,12 @@ class Snapshot:
         link = connection.link
         if only is not None and EVERY_TABLE in only:
             only = None  # That includes a table which is created before the snapshot is taken.
+        announced = None
         if config.schema_changes:
             async with ordinary_link(config.control) as control:
                 if not await tracking.catch_up(control, only):
+                    raise StartOver
+                if (announced := await tracking.last_announced(control, only)) is None:
                     raise StartOver
         wanted = await tables.describe(link, config.publication, only)
         await query(link, "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
@@ -113,8 +116,9 @@ class Snapshot:
         # snapshots too. So see that nothing changed before the locks were granted.
         if await tables.describe(link, config.publication, only) != wanted:
             raise StartOver
-        # The rows must come in the shape that the consumer was last told of.
-        if config.schema_changes and not await tracking.is_announced(link, only):
+        # The rows must come in the shape that the consumer was last told of. And the snapshot has
+        # waited only for writers older than itself, who may still use a renamed enum label.
+        if config.schema_changes and await tracking.last_announced(link, only) != announced:
             raise StartOver
         return snapshot
 
@@ -164,7 +168,7 @@ class Snapshot:
                 await self._read_table(table, buffer, loads)
             await self._execute("COMMIT")
             await buffer.wait_for_room()
-            loads.completed()
+            loads.completed(self.connection.history.end)
             buffer.put([new_mark(Op.SNAPSHOT_END, self.lsn)])
 
     async def _read_table(self, table: PublishedTable, buffer: EventBuffer, loads: Loads) -> None:

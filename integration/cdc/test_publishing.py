@@ -1,0 +1,69 @@
+"""Whole schemas, outboxes, and warnings of what changes behind a stream's back."""
+
+import pytest
+from psycopg.conninfo import make_conninfo
+
+from gpool.cdc import Op, PublicationWarning, ReplicaIdentityError, ServerConfigError
+
+from ..support.waiting import until
+from .helpers import take
+
+WHOLE = {"tables": [], "schemas": ["public"]}
+
+
+def warned(caught):
+    return " ".join(str(each.message) for each in caught if each.category is PublicationWarning)
+
+
+@pytest.mark.postgres(15)
+async def test_a_schema_has_its_future_tables_and_a_keyless_one_is_warned_of(source, recwarn):
+    async with source.stream(**WHOLE) as stream:
+        source.sql("CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1)")
+        assert (await take(stream, 1))[0].table == "late"
+        assert not warned(recwarn)
+        source.sql("CREATE TABLE keyless (n int)")
+        await until(lambda: "ALTER TABLE keyless REPLICA IDENTITY FULL" in warned(recwarn))
+
+
+@pytest.mark.postgres(15)
+async def test_a_schema_with_a_keyless_table_is_refused(source):
+    source.sql("CREATE TABLE keyless (n int)")
+    with pytest.raises(ReplicaIdentityError, match="keyless"):
+        await source.prepare(**WHOLE)
+    assert not source.sql("SELECT FROM pg_publication")
+
+
+async def test_a_schema_needs_15_and_a_superuser(source, role, server_version):
+    source.sql(f"GRANT CREATE ON DATABASE {source.value('SELECT current_database()')} TO {role}")
+    dsn = make_conninfo(source.dsn, user=role, password="secret")
+    with pytest.raises(ServerConfigError, match="superuser" if server_version >= 15 else "15"):
+        await source.prepare(dsn=dsn, **WHOLE)
+
+
+@pytest.mark.parametrize(
+    "ddl",
+    [
+        "ALTER PUBLICATION pub DROP TABLE items",
+        "DROP TABLE items",
+        "CREATE TABLE copy (LIKE items); DROP TABLE items; ALTER TABLE copy RENAME TO items",
+    ],
+)
+async def test_a_listed_table_that_leaves_a_running_stream_is_warned_of(source, recwarn, ddl):
+    async with source.subscriber() as subscriber, subscriber.subscribe():
+        source.sql(ddl)
+        await until(lambda: "items is in `tables` and is not in the" in warned(recwarn))
+        assert not subscriber.is_tracking("items")
+
+
+async def test_a_table_added_for_an_existing_slot_is_said_not_to_be_loaded(source):
+    source.sql("CREATE TABLE late (id int PRIMARY KEY)")
+    await source.prepare()
+    with pytest.warns(PublicationWarning, match=r"public\.late has just been published"):
+        await source.prepare(tables=["items", "late"], snapshot=True)
+
+
+async def test_an_outbox_needs_no_table(source):
+    async with source.stream(tables=[], messages=True) as stream:
+        source.sql("INSERT INTO items VALUES (1); SELECT pg_logical_emit_message(true, 'a', 'b')")
+        [event] = await take(stream, 1)
+    assert (event.op, event.prefix, event.content) == (Op.MESSAGE, "a", b"b")
