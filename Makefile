@@ -42,7 +42,7 @@ bench: $(VENV)/.group-bench $(VENV)/.group-bench-no-deps
 bench-replicas: $(VENV)/.installed
 	$(WITH_SERVER) -m benchmarks.replicas $(ARGS)
 
-faults: $(VENV)/.installed
+faults: $(VENV)/.group-test
 	@$(WITH_SERVER) -m integration.faults $(SEED) $(SECONDS)
 
 fuzz: $(VENV)/.group-test $(VENV)/.group-fuzz

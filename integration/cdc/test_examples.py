@@ -19,6 +19,8 @@ from gpool.testing._programs import find_programs
 
 from ..support.servers import run_sql, temporary_database
 from ..support.waiting import until
+from .sink import contents_of
+from .test_migrations import BY_NAME, MIGRATIONS, SETUP
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 PGBENCH_TABLES = [f"pgbench_{name}" for name in ("accounts", "branches", "history", "tellers")]
@@ -78,11 +80,9 @@ def checksums(conninfo, tables):
 
 async def test_the_mirror_of_pgbench_is_exact_however_it_is_killed(source, sink, stored):
     pgbench, rng = find_programs() / "pgbench", random.Random(6)
-    for conninfo, steps in [(source.dsn, "dtGp"), (sink, "dtp")]:
-        await trio.run_process([pgbench, "-i", "-I", steps, conninfo], capture_stderr=True)
+    await trio.run_process([pgbench, "-i", "-I", "dtGp", source.dsn], capture_stderr=True)
     source.sql("DELETE FROM pgbench_accounts WHERE aid % 5 > 1")  # For a shorter load.
     source.sql("ALTER TABLE pgbench_history REPLICA IDENTITY FULL")
-    run_sql(sink, "CREATE TABLE items (id int PRIMARY KEY, name text)")
     command = mirror_command(source, sink, "items", *PGBENCH_TABLES)
 
     async def commits(process, count):
@@ -115,7 +115,7 @@ async def test_the_mirror_of_pgbench_is_exact_however_it_is_killed(source, sink,
 AWKWARD = """
 CREATE TABLE "Docs" (id int PRIMARY KEY, n int, body text, tags text[], meta jsonb);
 ALTER TABLE "Docs" ALTER body SET STORAGE EXTERNAL;
-CREATE TABLE twins (a int, b text); ALTER TABLE twins REPLICA IDENTITY FULL;
+CREATE TABLE twins (a int, b json); ALTER TABLE twins REPLICA IDENTITY FULL;
 CREATE TABLE heir () INHERITS (twins); ALTER TABLE heir REPLICA IDENTITY FULL;
 CREATE TABLE parts (id int PRIMARY KEY, n int) PARTITION BY RANGE (id);
 CREATE TABLE low PARTITION OF parts FOR VALUES FROM (0) TO (9);
@@ -125,7 +125,6 @@ CREATE TABLE high PARTITION OF parts DEFAULT;
 
 async def test_the_mirror_follows_awkward_changes_and_draws_on_a_terminal(source, sink):
     source.sql(AWKWARD)
-    run_sql(sink, AWKWARD + "CREATE TABLE items (id int PRIMARY KEY, name text)")
     source.insert(1, 5000)
     source.sql("""
         INSERT INTO "Docs" VALUES (1, 0, repeat('long', 5000), '{a,"b c"}', '[]');
@@ -148,14 +147,14 @@ async def test_the_mirror_follows_awkward_changes_and_draws_on_a_terminal(source
             source.sql("""
                 UPDATE "Docs" SET n = 1; UPDATE "Docs" SET id = 2;
                 INSERT INTO "Docs" SELECT 3, n, 'a\tb', tags, meta FROM "Docs";
-                UPDATE ONLY twins SET b = 'x' WHERE ctid = '(0,1)';
+                UPDATE ONLY twins SET b = '{}' WHERE ctid = '(0,1)';
                 DELETE FROM ONLY twins WHERE ctid = '(0,2)'; UPDATE twins SET a = a;
                 UPDATE parts SET id = 10 WHERE id = 1; UPDATE parts SET n = NULL;
                 TRUNCATE items; INSERT INTO items VALUES (-1)""")
             last = "SELECT id FROM items WHERE id = -1"
             await while_alive(process, lambda: shows(b"") and run_sql(sink, last))
             await terminate(process)
-    tables = ["items", '"Docs"', "twins", "heir", "parts"]
+    tables = ["items", '"Docs"', "ONLY twins", "heir", "parts"]
     assert checksums(sink, tables) == checksums(source.dsn, tables)
 
     async def refusal(command):
@@ -169,6 +168,53 @@ async def test_the_mirror_follows_awkward_changes_and_draws_on_a_terminal(source
     assert "drifted" in await refusal(command("parts"))
     run_sql(sink, "DELETE FROM mirror_progress")
     assert "not this sink's" in await refusal(command("parts"))
+    source.sql("SELECT pg_drop_replication_slot(%s)", source.slot)
+    run_sql(sink, "COMMENT ON TABLE items IS 'precious'")
+    assert "did not create" in await refusal(command("parts"))
+
+
+AWKWARD_MIGRATIONS = """
+CREATE TABLE k (a int, b int, n int, PRIMARY KEY (a, b)); ALTER PUBLICATION pub ADD TABLE k;
+--
+INSERT INTO k VALUES (1, 1, 1); UPDATE k SET n = 2;
+--
+ALTER TABLE k ALTER n TYPE text;
+--
+INSERT INTO k VALUES (2, 2, '007'); UPDATE k SET n = '008' WHERE a = 1;
+--
+ALTER TABLE k REPLICA IDENTITY FULL, DROP b;
+ALTER TABLE k ALTER a DROP NOT NULL; INSERT INTO k VALUES (NULL, 'x');
+--
+ALTER TABLE k ALTER n TYPE int USING length(n), ADD id serial PRIMARY KEY
+"""
+
+
+async def test_the_mirror_follows_every_migration(source, admin, sink):
+    source.sql(SETUP)
+    tables = "items", "shop.t", "parts", "parent"
+    scripts = [script for script, _, _ in MIGRATIONS + BY_NAME] + AWKWARD_MIGRATIONS.split("--")
+    async with running(*mirror_command(source, sink, *tables)) as process:
+        await while_alive(process, lambda: source.slot in source.slots())
+        with psycopg.connect(sink, autocommit=True, prepare_threshold=None) as copy:
+
+            def is_equal():
+                with suppress(psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn):
+                    return rows_and_keys(copy, None) == wanted
+
+            for script in scripts:
+                with admin.transaction():
+                    admin.execute(script.replace("PUBLICATION pub", f"PUBLICATION {source.slot}"))
+                wanted = rows_and_keys(admin, source.slot)
+                await while_alive(process, is_equal)
+
+
+def rows_and_keys(conn, publication):
+    """Return each table's rows, key, and built-in types. The mirror stores the others as text."""
+    return {
+        name: (rows, [[c, "25" if int(oid) >= 16384 else oid, *rest] for c, oid, *rest in columns])
+        for name, (columns, rows) in contents_of(conn, publication).items()
+        if name[1] != "mirror_progress"
+    }
 
 
 async def test_fan_out_keeps_each_rows_order_and_repeats_nothing_after_a_stop(source, tmp_path):

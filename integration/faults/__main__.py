@@ -6,6 +6,7 @@ The seed fixes each task's choices and the order of faults. Timing is the machin
 import random
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -17,6 +18,7 @@ from ..support.proxy import run_proxy
 from ..support.servers import run_sql
 from . import checks, consumer, workload
 from .failovers import Failovers
+from .migrations import SCHEMA, Migrations
 from .nemesis import CAP, Consumer, Nemesis
 from .record import Record
 from .site import Site
@@ -37,7 +39,7 @@ POOL_OPTIONS = {
 }
 
 
-async def work(site, proxy, consumers, failovers, seed, seconds, record):
+async def work(site, proxy, consumers, failovers, migrations, compare, seed, seconds, record):
     async with gpool.open_engine() as engine, trio.open_nursery() as watchers:
         routes = [("direct", site.conninfo, site.find_primary), ("proxied", proxy.dsn, None)]
         for name, dsn, hook in routes:
@@ -56,8 +58,9 @@ async def work(site, proxy, consumers, failovers, seed, seconds, record):
             for number in range(TELLERS):
                 teller = workload.Teller(engine, random.Random(f"{seed} {number}"), record)
                 nursery.start_soon(teller.run, stopping)
+            nursery.start_soon(migrations.run, stopping)
             rng = random.Random(seed)
-            nemesis = Nemesis(site, proxy, engine, consumers, failovers, rng, record)
+            nemesis = Nemesis(site, proxy, engine, consumers, failovers, compare, rng, record)
             await nemesis.run(trio.current_time() + seconds)
             stopping.set()
         watchers.cancel_scope.cancel()
@@ -68,13 +71,17 @@ async def run(site, proxy, sink, folder, seed, seconds, record):
     shared = proxy.dsn, str(int(site.can_fail_over)), str(folder / "alarms")
     consumers = {
         "mirror": Consumer("mirror", *shared, sink),
+        "copier": Consumer("copier", *shared, sink),
         "acker": Consumer("acker", *shared, str(folder / "acked")),
     }
-    failovers = Failovers(site, proxy, consumers, sink, folder, record)
+    migrations = Migrations(site, seed, record)
+    compare = partial(migrations.while_paused, checks.compare_copies, site, sink, record)
+    failovers = Failovers(site, proxy, consumers, migrations, sink, folder, record)
     async with trio.open_nursery() as nursery:
         for each in consumers.values():
             await nursery.start(each.run, random.Random(seed), record)
-        await work(site, proxy, consumers, failovers, seed, seconds, record)
+        await work(site, proxy, consumers, failovers, migrations, compare, seed, seconds, record)
+        await compare()
         await checks.wait_for_consumers(site, record, 12)
         nursery.cancel_scope.cancel()
     failovers.expect_no_alarm()
@@ -93,6 +100,7 @@ def main(seed, seconds):
         if not site.can_fail_over:
             print("no failovers: they need PostgreSQL 17", flush=True)
         run_sql(site.conninfo, workload.SCHEMA)
+        run_sql(site.conninfo, SCHEMA)
         arguments = "'acker', 'pgoutput'" + ", failover => true" * site.can_fail_over
         run_sql(site.conninfo, f"SELECT pg_create_logical_replication_slot({arguments})")
         run_sql(sink.conninfo, consumer.SINK_SCHEMA)
@@ -101,7 +109,9 @@ def main(seed, seconds):
             record = Record(outcomes)
             trio.run(run, site, proxy, sink.conninfo, folder, seed, float(seconds), record)
         checks.check_data(site.conninfo, sink.conninfo, folder, record)
-    for counts in filter(None, (record.operations, record.faults, record.losses)):
+    for counts in filter(
+        None, (record.operations, record.migrations, record.faults, record.losses)
+    ):
         print(", ".join(f"{count} {name}" for name, count in counts.most_common()))
     print(
         f"seed {seed}: {record.operations.total()} operations, {record.faults.total()} faults, "

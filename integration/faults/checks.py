@@ -9,7 +9,7 @@ import trio
 
 from ..support.servers import run_sql
 from .nemesis import CAP
-from .site import in_thread
+from .site import SLOTS, in_thread
 from .workload import ACCOUNTS, OPENING_BALANCE
 
 # An entry is named with its transfer, since ids are given out again after a lossy failover.
@@ -38,6 +38,16 @@ _CHECKSUMS = {
         SELECT count(*), sum(hashtextextended(concat_ws(' ', id, transfer, account, amount), 0))
         FROM entries""",
 }
+_PUBLISHED = "SELECT relid::regclass::text FROM pg_get_publication_tables('moving')"
+_COPIED = """
+SELECT oid::regclass::text FROM pg_class
+WHERE relkind = 'r' AND relnamespace::regnamespace::text ~ '^(whole|listed|hidden)'"""
+# The copy stores an enum as text.
+_COLUMNS = """
+SELECT attname, replace(format_type(atttypid, atttypmod), 'mood', 'text'), EXISTS (
+    SELECT FROM pg_index WHERE indrelid = attrelid AND indisprimary AND attnum = ANY (indkey))
+FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
+"""
 
 
 def check_data(source, sink, folder, record):
@@ -54,6 +64,7 @@ def check_data(source, sink, folder, record):
     for table, sql in _CHECKSUMS.items():
         record.expect(run_sql(source, sql) == run_sql(sink, sql), f"the mirror's {table} differ")
     record.expect(record.operations["returned"], "no operation succeeded")
+    record.expect(record.migrations["tables compared"], "no migrated table was compared")
 
 
 async def compare_mirror(site, sink, record):
@@ -76,19 +87,44 @@ async def compare_mirror(site, sink, record):
     record.expect(same, f"the mirror's entries differ, up to {last}")
 
 
-async def wait_for_consumers(site, record, patience):
-    """Wait until both slots have passed all that was written, which means that it is done."""
+async def compare_copies(site, sink, record):
+    """Compare the migrated tables. This is done often, since any later load would heal one."""
+    if await wait_for_consumers(site, record, 60, ["copier"]):
+        wanted = await in_thread(_read_tables, site.conninfo, _PUBLISHED)
+        found = await in_thread(_read_tables, sink, _COPIED)
+        for name in sorted({*wanted, *found}):
+            source, copy = wanted.get(name), found.get(name)
+            record.expect(source == copy, f"{name} is {source}, and its copy is {copy}")
+        record.migrations["tables compared"] += len(wanted)
+
+
+def _read_tables(conninfo, which):
+    """Return each table's columns, row count and checksum."""
+    with psycopg.connect(conninfo, application_name="admin") as conn:
+        checksum = "SELECT count(*), sum(hashtextextended(t::text, 0)) FROM {} t"
+        return {
+            name: (
+                conn.execute(_COLUMNS, [name]).fetchall(),
+                conn.execute(checksum.format(name)).fetchone(),
+            )
+            for (name,) in conn.execute(which).fetchall()
+        }
+
+
+async def wait_for_consumers(site, record, patience, slots=SLOTS):
+    """Wait until the slots have passed all that was written, which means that it is done."""
     [(end,)] = await site.sql("SELECT pg_current_wal_flush_lsn()::text")
     passed = """
         SELECT 1 FROM pg_replication_slots
-        WHERE slot_name IN ('mirror', 'acker') AND confirmed_flush_lsn >= %s::pg_lsn"""
+        WHERE slot_name = ANY (%s) AND confirmed_flush_lsn >= %s::pg_lsn"""
     with trio.move_on_after(patience):
-        while len(await site.sql(passed, end)) < 2:
+        while len(await site.sql(passed, list(slots), end)) < len(slots):
             if record.consumer_crashed:
-                return
+                return False
             await trio.sleep(0.1)
-        return
-    record.violation("the consumers did not catch up")
+        return True
+    record.violation(f"not all of {slots} caught up")
+    return False
 
 
 async def watch_caps(site, engine, record):

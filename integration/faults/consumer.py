@@ -1,4 +1,4 @@
-"""The two consumers. Each is a process, which the run kills at any moment."""
+"""The three consumers. Each is a process, which the run kills at any moment."""
 
 import os
 import random
@@ -9,6 +9,7 @@ import psycopg
 import trio
 
 import gpool
+from docs.examples.mirror import MARK, Sink
 from gpool.cdc import Op, PositionLostError, SlotInUseError
 
 SINK_SCHEMA = """
@@ -17,6 +18,7 @@ CREATE TABLE entries (id bigint, transfer bigint, account int, amount int);
 CREATE INDEX ON entries (id);
 CREATE TABLE progress AS SELECT NULL::text AS checkpoint
 """
+COPIES = "SELECT oid::regclass::text FROM pg_class WHERE obj_description(oid, 'pg_class') = $1"
 ENTRY = ["id", "transfer", "account", "amount"]
 SET_BALANCE = "INSERT INTO accounts VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET balance = $2"
 
@@ -27,6 +29,8 @@ class Source:
 
     def subscriber(self):
         names = {"slot_name": self.slot, "publication_name": "bank"}
+        if self.slot == "copier":
+            names |= {"publication_name": "moving", "schema_changes": True}
         options = {"standby_interval": 0.2, "connect_timeout": 2, "failover": self.failover}
         return gpool.open_subscriber(self.dsn, **names, **options)
 
@@ -86,6 +90,26 @@ async def apply_batches(sink, stream):
         await sink.send_batch(batch)
 
 
+async def copier(source, sink_dsn):
+    """The manual's `mirror.py`, which follows the migrations."""
+
+    async def apply(stream):
+        async for events in stream.batches(max_size=random.choice([3, 50, 500])):
+            await sink.apply(events)
+
+    async with gpool.open_pool(sink_dsn, max_conns=1) as pool, pool.acquire() as conn:
+        sink = Sink(conn, "copier")
+        while True:
+            if (after := await sink.claim([])) is None:
+                await source.drop_slot()
+            await source.follow(apply, after=after, snapshot=True, heartbeats=True)
+            # The new primary cannot name the tables that only the old one had.
+            async with conn.transaction() as tx:
+                for (table,) in await tx.fetch(COPIES, MARK):
+                    await tx.execute(f"DROP TABLE {table}")
+                await tx.execute("UPDATE mirror_progress SET checkpoint = NULL")
+
+
 async def acker(source, path):
     """At least once: each event is written down, and then acked, in no order."""
     file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -114,7 +138,9 @@ async def main(kind, seed, dsn, failover, alarms, target):
     random.seed(seed)
     source = Source(kind, dsn, failover, alarms)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon({"mirror": mirror, "acker": acker}[kind], source, target)
+        nursery.start_soon(
+            {"mirror": mirror, "copier": copier, "acker": acker}[kind], source, target
+        )
         await trio.lowlevel.wait_readable(sys.stdin)  # Closed if the run itself is killed.
         nursery.cancel_scope.cancel()
 

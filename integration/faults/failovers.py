@@ -19,9 +19,9 @@ LOSSY, CLEAN, GUARDED = KINDS = "lossy_failover", "clean_failover", "guarded_fai
 
 
 class Failovers:
-    def __init__(self, site, proxy, consumers, sink, folder, record):
+    def __init__(self, site, proxy, consumers, migrations, sink, folder, record):
         self.site, self.proxy, self.consumers, self.sink = site, proxy, consumers, sink
-        self.record = record
+        self.migrations, self.record = migrations, record
         self._kinds = itertools.cycle(KINDS)
         self.kind = None
         self._alarms = folder / "alarms"  # The consumers add a line for each PositionLostError.
@@ -34,7 +34,8 @@ class Failovers:
         with trio.fail_after(_PATIENCE):
             # A load would heal whatever an earlier fault did to the mirror, so look first.
             await checks.compare_mirror(self.site, self.sink, self.record)
-            await self.site.add_standby()
+            # Loads keep the copier's slot back, and a slot that is behind is not synced.
+            await self.migrations.while_paused(self.site.add_standby)
 
     async def strike(self, length, chance):
         site = self.site
@@ -55,7 +56,9 @@ class Failovers:
 
     async def settle(self):
         lost = await self.site.write_off()
-        await checks.wait_for_consumers(self.site, self.record, _PATIENCE)
+        await self.migrations.while_paused(
+            checks.wait_for_consumers, self.site, self.record, _PATIENCE
+        )
         if self.kind == CLEAN:
             self.record.expect(not lost, f"a clean failover lost {lost} entries")
         else:

@@ -53,9 +53,10 @@ class Consumer:
 
 
 class Nemesis:
-    def __init__(self, site, proxy, engine, consumers, failovers, rng, record):
+    def __init__(self, site, proxy, engine, consumers, failovers, after_storm, rng, record):
         self.site, self.proxy, self.engine, self.consumers = site, proxy, engine, consumers
         self.failovers, self.rng, self.record = failovers, rng, record
+        self.after_storm = after_storm
         self.server_lock = trio.Lock()
 
     async def run(self, deadline):
@@ -77,6 +78,7 @@ class Nemesis:
             await self.expect_recovery()
             if fails_over:
                 await self.failovers.settle()
+            await self.after_storm()
             await trio.sleep(self.rng.uniform(0.2, 1))
         await trio.sleep_until(deadline)
 
@@ -145,6 +147,11 @@ class Nemesis:
     async def kill_mirror(self, length, chance):
         self.consumers["mirror"].process.kill()
 
+    async def kill_copier(self, length, chance):
+        for _ in range(2):
+            self.consumers["copier"].process.kill()
+            await trio.sleep(0.5 + length)
+
     async def kill_acker(self, length, chance):
         self.consumers["acker"].process.kill()
 
@@ -177,6 +184,7 @@ FAULTS = [
     *[Nemesis.terminate_backends, Nemesis.terminate_senders, Nemesis.restart, Nemesis.crash],
     *[Nemesis.freeze, Nemesis.delay, Nemesis.delay_cancels, Nemesis.cut],
     *[Nemesis.kill_mirror, Nemesis.kill_acker, *[Nemesis.kill_acker_after_reply] * 2],
+    *[Nemesis.kill_copier] * 3,
     *[Nemesis.ddl, Nemesis.ddl, Nemesis.resize, Nemesis.evict],
 ]
 

@@ -11,6 +11,7 @@ class Record:
     def __init__(self, outcomes_file):
         self.operations = Counter()
         self.faults = Counter()
+        self.migrations = Counter()
         self.losses = Counter()
         self.violations = 0
         self.consumer_crashed = False

@@ -18,9 +18,12 @@ SETTINGS = {
     "synchronous_commit": "on",
     "wal_sender_timeout": "2s",
     "deadlock_timeout": "50ms",
+    # A frozen link leaves its sender behind for a while, and a load's temporary slot too.
+    "max_wal_senders": 30,
+    "max_replication_slots": 30,
     "log_min_messages": "fatal",
 }
-SLOTS = ("mirror", "acker")
+SLOTS = ("mirror", "acker", "copier")
 _STANDBY = {"primary_slot_name": "standby", "sync_replication_slots": "on"}
 _RECENT = "SELECT id, transfer FROM entries WHERE id > %s"
 
