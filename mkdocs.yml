@@ -49,6 +49,7 @@ nav:
       - cdc/events.md
       - cdc/loading.md
       - cdc/tables.md
+      - cdc/migrations.md
       - cdc/operating.md
       - relay.md
   - In production:
