@@ -198,6 +198,65 @@ async def test_a_kill_that_is_refused_costs_the_connection(mysql, mysql_server):
             await until(lambda: pool.statistics().unhealthy_connections)
 
 
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DO SLEEP(600); INSERT INTO items VALUES (1, '')",
+        "INSERT INTO items VALUES (SLEEP(600), '')",
+        "CALL nap()",
+    ],
+)
+async def test_a_killed_sleep_does_not_let_what_follows_it_commit(mysql, sql):
+    async def in_a_savepoint():
+        async with tx.transaction():
+            await tx.execute(sql)
+
+    mysql.ask("CREATE PROCEDURE nap() BEGIN DO SLEEP(600); INSERT INTO items VALUES (1, ''); END")
+    async with mysql.open(max_conns=1) as pool:
+        async with pool.transaction() as tx:
+            await cancel_once(mysql.running, in_a_savepoint)
+            await tx.execute(mysql.insert, 2, "")
+        async with pool.acquire() as conn:
+            await cancel_once(mysql.running, conn.execute, sql)
+        await until(lambda: conn.backend_pid not in mysql.connections())
+        assert await pool.fetch("SELECT id FROM items") == [(2,)]
+
+
+@pytest.mark.parametrize("change", ["another server", "restarted"])
+async def test_no_kill_is_sent_where_the_id_would_be_somebody_elses(mysql, change):
+    kills = mysql.ask("SHOW GLOBAL STATUS LIKE 'Com_kill'")
+    with pytest.warns(RuntimeWarning, match=change):
+        async with mysql.open() as pool:
+            async with pool.acquire() as conn:
+                if change == "restarted":  # It then seems older than the server.
+                    conn._runner.session.driver._connected_at -= 10**6
+                else:
+                    mysql.ask("SET GLOBAL server_id = @@server_id + 1")
+                await cancel_once(mysql.running, conn.execute, mysql.slow)
+            await until(lambda: pool.statistics().unhealthy_connections)
+    assert mysql.ask("SHOW GLOBAL STATUS LIKE 'Com_kill'") == kills
+
+
+@pytest.mark.parametrize("fault", ["refusal", "other error"])
+async def test_only_a_known_refusal_makes_a_commit_a_failure(mysql, fault):
+    async def interrupt():
+        await until(lambda: mysql.connections("info LIKE 'COMMIT%'"))
+        mysql.ask(f"KILL QUERY {conn.backend_pid}")
+
+    expected = pymysql.OperationalError if fault == "refusal" else gpool.CommitUnknownError
+    async with mysql.open() as pool, pool.acquire() as conn, trio.open_nursery() as nursery:
+        if fault == "refusal":
+            await conn.execute("SET lock_wait_timeout = 0")
+        else:
+            nursery.start_soon(interrupt)
+        with pytest.raises(expected):
+            async with conn.transaction() as tx:
+                await tx.execute(mysql.insert, 1, "")
+                mysql.ask("FLUSH TABLES WITH READ LOCK")
+        mysql.ask("UNLOCK TABLES")
+        assert await conn.fetch("SELECT * FROM items") == []
+
+
 async def first_row(url, sql):
     async with gpool.open_pool(url, vendor="mysql") as pool:
         return await pool.fetchrow(sql)
@@ -294,4 +353,4 @@ def test_without_the_extra_the_vendor_says_what_to_install():
     program = "import sys; sys.modules['pymysql'] = None; import gpool, gpool.dbapi\n"
     program += "gpool.open_pool('mysql://127.0.0.1', vendor='mysql')"
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert ran.stderr.endswith("needs PyMySQL: pip install 'gpool[mysql]'\n")
+    assert ran.stderr.endswith('"mysql" extra, or pip install PyMySQL\n')

@@ -98,7 +98,25 @@ async def test_a_commit_that_a_reader_holds_up_is_not_a_success(sqlite):
         assert sqlite.stored() == []
 
 
-@pytest.mark.parametrize("cause", ["interrupt", "conflict"])
+@pytest.mark.parametrize("start", ["", "WITH unused AS (SELECT 1)"])
+@pytest.mark.parametrize("is_read", [True, False])
+async def test_a_streamed_write_waits_for_a_reader_and_is_made_once(sqlite, start, is_read):
+    async def write():
+        sql = f"{start} INSERT INTO items (id) {sqlite.series(500)} RETURNING id"
+        async with pool.query(sql) as rows:
+            if is_read:
+                assert sorted([id async for (id,) in rows]) == list(range(1, 501))
+
+    sqlite.ask("BEGIN")
+    sqlite.stored()
+    async with sqlite.open() as pool, trio.open_nursery() as nursery:
+        nursery.start_soon(write)
+        await trio.sleep(0.1)  # Several times as long as SQLite itself is told to wait.
+        sqlite.ask("ROLLBACK")
+    assert len(sqlite.stored()) == 500
+
+
+@pytest.mark.parametrize("cause", ["interrupt", "interrupted DDL", "conflict"])
 async def test_a_rollback_of_sqlites_own_fails_the_whole_transaction(sqlite, cause):
     async def in_a_savepoint(sql):
         async with tx.transaction():
@@ -110,6 +128,9 @@ async def test_a_rollback_of_sqlites_own_fails_the_whole_transaction(sqlite, cau
                 await tx.execute(sqlite.insert, 1, "")
                 if cause == "interrupt":
                     slow = f"INSERT INTO items (id) {sqlite.slow}"
+                    await cancel_once(sqlite.running, in_a_savepoint, slow)
+                elif cause == "interrupted DDL":
+                    slow = f"CREATE TABLE other AS {sqlite.slow}"
                     await cancel_once(sqlite.running, in_a_savepoint, slow)
                 else:
                     with pytest.raises(sqlite3.IntegrityError):

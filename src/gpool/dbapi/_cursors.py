@@ -66,9 +66,6 @@ class Cursors:
     def _streaming_cursor(self) -> Any:
         return self._cursor()
 
-    def _start_stream(self, cursor: Any, sql: str, args: Arguments | None) -> None:
-        self._send(cursor, sql, args)
-
     def _close_cursor(self, cursor: Any) -> None:
         cursor.close()
 

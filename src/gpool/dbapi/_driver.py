@@ -15,6 +15,7 @@ Invariants:
 - Once `stopping` is set, no further statement of the present call starts.
 """
 
+import ctypes
 import itertools
 import threading
 from abc import ABC, abstractmethod
@@ -27,7 +28,7 @@ import trio
 from .._errors import CommitUnknownError, ConnectError, Error, TransactionAbortedError
 from ._cursors import Answer, Arguments, Cursors
 from ._reader import Reader, Values, column_names
-from ._sqltext import QUERIES, WRITES, first_word, is_whole_rollback
+from ._sqltext import QUERIES, WRITES, first_word, is_whole_rollback, only_reads
 
 T = TypeVar("T")
 
@@ -114,8 +115,7 @@ class Driver(Cursors, ABC):
             self._after_error()
         except Exception:
             self.lost = True
-        # Anything but a plain read or write, such as a CALL, might have committed instead.
-        if was_open and not self._open and (word in QUERIES or word in WRITES):
+        if was_open and not self._open and not self._might_commit(word):
             self._failure = "the database rolled all of it back when a statement failed or stopped"
 
     # Streams.
@@ -124,9 +124,15 @@ class Driver(Cursors, ABC):
         def start() -> None:
             self._readers.add(reader)
             reader.cursor, self.live = self._streaming_cursor(), reader
-            self._start_stream(reader.cursor, sql, args)
+            self._when_unlocked(attempt)
+
+        def attempt() -> None:
+            reader.start_over()
+            self._send(reader.cursor, sql, args)
             reader.columns = column_names(reader.cursor)
-            if word not in QUERIES:  # A write must be whole, however few of its rows are read.
+            if not only_reads(
+                word, sql
+            ):  # A write must be whole, however few of its rows are read.
                 self._drain(reader)
 
         try:
@@ -279,6 +285,14 @@ class Driver(Cursors, ABC):
     def sever(self) -> None:
         """Make a blocked call return, if that can be done at once. From the trio side."""
 
+    def disown(self) -> None:
+        """Leave the connection to the parent process. This is called in a forked child.
+
+        It must never be finalised there, not even at exit. SQLite would roll the parent's
+        transaction back, and other drivers would say goodbye on the parent's socket.
+        """
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
     def close(self) -> None:
         for reader in self._readers:
             reader.drop_file()
@@ -321,6 +335,14 @@ class Driver(Cursors, ABC):
     def _read_statement(self, sql: str, script: bool) -> str:
         """Return the statement's first word, or raise if it must not be sent."""
         return first_word(sql)
+
+    def _might_commit(self, word: str) -> bool:
+        """Whether a statement that failed may have committed first, as a CALL may."""
+        return word not in QUERIES and word not in WRITES
+
+    def _when_unlocked(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, and again for as long as it is refused a lock without any effect."""
+        return attempt()
 
     def _after_rollback(self) -> None:
         """Set `warning` if a rollback has left something done."""

@@ -2,12 +2,16 @@
 
 The server's answers say whether a transaction is open. PyMySQL keeps that only from those with
 no rows and no error, so after the others a ping asks again, where it could have changed.
+
+SLEEP, BENCHMARK and GET_LOCK swallow a KILL QUERY, and the server goes on with whatever follows
+them. Where that could commit a write, the whole connection is killed instead.
 """
 
 import math
 import re
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, closing, contextmanager, suppress
 from functools import partial
@@ -34,12 +38,19 @@ _STATEMENT = re.compile(
     r"|/\*.*?\*/|(?:--\s|#)[^\n]*|[^;])++",
     re.DOTALL,
 )
+_SWALLOWS_KILL = re.compile(r"\b(?:SLEEP|BENCHMARK|GET_LOCK)\s*\(", re.IGNORECASE)
+_RUNS_OTHERS = ("CALL", "EXECUTE")  # A compound statement has semicolons, so it counts as a script.
 _WHICH_SERVER = "SELECT @@hostname, @@port, @@server_id"
 
 _NO_SUCH_THREAD = 1094
 _INCOMPLETE_ROLLBACK = 1196
 _SERVER_GONE = 2006
+# A commit that ends in one of these did not happen: a changed row, a lock timeout, a deadlock, a
+# read-only server, and a conflict in group replication. Others can come after it is durable.
+_COMMIT_REFUSALS = (1020, 1205, 1213, 1290, 3101)
+
 _GOODBYE_TIMEOUT = 1.0
+_UPTIME_ERROR = 2.0  # The server counts whole seconds, on a clock of its own.
 
 
 class ConnectError(_errors.ConnectError, pymysql.OperationalError):
@@ -54,6 +65,8 @@ class MysqlDriver(Driver):
         self._target = target
         self._timeout = None if connect_timeout == math.inf else connect_timeout
         self._server: object = None
+        self._connected_at = math.inf
+        self._running = ""  # The present statement, unless our own transaction can undo it.
         # Duplicates of PyMySQL's sockets, which it may close at any time. Shutting one down
         # wakes a thread that is blocked on the original.
         self._sockets: list[socket.socket] = []
@@ -67,6 +80,7 @@ class MysqlDriver(Driver):
             self.raw = self._open_link(use_database=True)
             self.backend_pid = self.raw.thread_id()
             self._server = _which_server(self.raw)
+            self._connected_at = time.monotonic()
         except Exception as error:  # PyMySQL can raise anything at a server of another kind.
             reason = error.args[-1] if isinstance(error, pymysql.Error) else error
             raise ConnectError(f"cannot connect to {self._target.label}: {reason}") from error
@@ -110,6 +124,14 @@ class MysqlDriver(Driver):
                 with suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
 
+    def disown(self) -> None:
+        """A child's descriptors would keep the connection, and its locks, if the parent died."""
+        super().disown()
+        for sock in self._sockets:
+            sock.close()
+        if self.raw is not None:
+            self.raw.drop_socket()
+
     def _close(self) -> None:
         try:
             if self.raw is not None:
@@ -130,15 +152,25 @@ class MysqlDriver(Driver):
     def _stop(self) -> None:
         try:
             with closing(self._open_link(use_database=False)) as link, link.cursor() as cursor:
-                # On another server, the same id would be somebody else's connection.
-                if _which_server(link) != self._server:
-                    raise pymysql.OperationalError("KILL QUERY would have reached another server")
-                cursor.execute("KILL QUERY %s", (self.backend_pid,))
+                self._check_same_server(link)
+                if _could_commit_after_kill(self._running):
+                    self.lost = True
+                    cursor.execute("KILL CONNECTION %s", (self.backend_pid,))
+                else:
+                    cursor.execute("KILL QUERY %s", (self.backend_pid,))
         except pymysql.Error as error:
             if error.args[0] != _NO_SUCH_THREAD:
                 raise
         finally:
             self._close_sockets(keep=1)
+
+    def _check_same_server(self, link: Link) -> None:
+        """Anywhere else, this connection's id would be somebody else's."""
+        age = time.monotonic() - self._connected_at
+        if _which_server(link) != self._server:
+            raise pymysql.OperationalError("KILL QUERY would have reached another server")
+        if _uptime(link) + _UPTIME_ERROR < age:
+            raise pymysql.OperationalError("KILL QUERY would have reached a restarted server")
 
     def lost_error(self) -> Exception:
         return pymysql.OperationalError(_SERVER_GONE, "the connection has been lost")
@@ -146,7 +178,9 @@ class MysqlDriver(Driver):
     # Statements.
 
     def _read_statement(self, sql: str, script: bool) -> str:
-        if self._ours:
+        if not self._ours:
+            self._running = sql
+        else:
             for statement in _STATEMENT.findall(sql) if script else [sql]:
                 if found := _COMMITS_FIRST.match(statement):
                     raise pymysql.ProgrammingError(
@@ -156,9 +190,7 @@ class MysqlDriver(Driver):
         return first_word(sql)
 
     def _run_script(self, sql: str) -> Answer:
-        statements = _STATEMENT.findall(sql) if ";" in sql else [sql]
-        words = [word for word in map(first_word, statements) if word]
-        if len(words) < 2:
+        if len(words := _first_words(sql)) < 2:
             return super()._run_script(sql)
         with self._scripts_allowed(), self.raw.cursor() as cursor:
             cursor.execute(sql)
@@ -202,6 +234,7 @@ class MysqlDriver(Driver):
             cursor.connection = None
 
     def _after_success(self, word: str) -> None:
+        self._running = ""
         plain = word in QUERIES or word in WRITES
         if (self._open and not plain and not self.raw.status_is_fresh) or (
             not self._open and not self.raw.get_autocommit()
@@ -210,6 +243,7 @@ class MysqlDriver(Driver):
         self._open = self.raw.in_transaction
 
     def _after_error(self) -> None:
+        self._running = ""
         self.raw.forget_results()
         self.ping()
         self._open = self.raw.in_transaction
@@ -225,6 +259,9 @@ class MysqlDriver(Driver):
     def _commit(self) -> None:
         self._command("COMMIT AND NO CHAIN NO RELEASE")  # Whatever `completion_type` says.
 
+    def _leaves_commit_unknown(self, error: Exception) -> bool:
+        return not error.args or error.args[0] not in _COMMIT_REFUSALS
+
     def _roll_back(self) -> None:
         self._command("ROLLBACK AND NO CHAIN NO RELEASE")
         self._after_rollback()
@@ -237,6 +274,24 @@ class MysqlDriver(Driver):
                 "a rollback could not undo changes to a table that has no transactions, such as a "
                 "MyISAM one. This warning will not be repeated"
             )
+
+
+def _first_words(sql: str) -> list[str]:
+    statements = _STATEMENT.findall(sql) if ";" in sql else [sql]
+    return [word for word in map(first_word, statements) if word]
+
+
+def _could_commit_after_kill(sql: str) -> bool:
+    word, *others = _first_words(sql) or [""]
+    if others or word in _RUNS_OTHERS:
+        return True
+    return word not in QUERIES and word != "DO" and _SWALLOWS_KILL.search(sql) is not None
+
+
+def _uptime(link: Link) -> float:
+    with link.cursor() as cursor:
+        cursor.execute("SHOW GLOBAL STATUS LIKE 'Uptime'")
+        return float(row[1]) if (row := cursor.fetchone()) else math.inf
 
 
 def _which_server(link: Link) -> object:

@@ -3,6 +3,7 @@
 All use of its private names is here, and is why the extra has an upper bound.
 """
 
+import os
 import socket
 import ssl
 import struct
@@ -12,7 +13,8 @@ try:
     import pymysql
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "vendor=\"mysql\" needs PyMySQL: pip install 'gpool[mysql]'", name=error.name
+        'vendor="mysql" needs PyMySQL: install gpool\'s "mysql" extra, or pip install PyMySQL',
+        name=error.name,
     ) from error
 from pymysql.constants import CLIENT, COMMAND, SERVER_STATUS
 
@@ -20,7 +22,7 @@ from ._mysql_url import Target
 
 # Older ones go on in the clear if the server offers no TLS, whatever was asked for.
 if pymysql.VERSION[:2] < (1, 2):
-    raise ImportError("vendor=\"mysql\" needs PyMySQL 1.2: pip install 'gpool[mysql]'")
+    raise ImportError('vendor="mysql" needs PyMySQL 1.2, which gpool\'s "mysql" extra installs')
 
 __all__ = ["Link", "open_socket", "pymysql"]
 
@@ -28,6 +30,7 @@ __all__ = ["Link", "open_socket", "pymysql"]
 class Link(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
     server_status: int
     _result: Any
+    _sock: socket.socket | None
 
     def __init__(self, target: Target, *, use_database: bool = True) -> None:
         """Prepare to connect. `connect(sock)` does the rest."""
@@ -68,6 +71,11 @@ class Link(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
         this: Any = self
         this._execute_command(COMMAND.COM_SET_OPTION, struct.pack("<H", not allow))
         this._read_packet()
+
+    def drop_socket(self) -> None:
+        """Close this process's descriptor, sending nothing and taking no lock."""
+        if self._sock is not None and (descriptor := self._sock.detach()) >= 0:
+            os.close(descriptor)
 
     def forget_results(self) -> None:
         """After an error none will follow, but PyMySQL would wait for them, even in `__del__`."""

@@ -60,3 +60,7 @@ class Reader:
     def drop_file(self) -> None:
         if self._file is not None:
             self._file.close()
+
+    def start_over(self) -> None:
+        self.drop_file()
+        self._file = None

@@ -9,6 +9,7 @@ Invariants:
   hit the next statement.
 - BEGIN, COMMIT, ROLLBACK and savepoints are never interrupted. They can only be told to give up
   waiting for a lock.
+- In a forked child, which has no such thread, the session is closed and leaves the driver alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from .._client import Session
 from .._client.state import RollBack
 from .._errors import CommitUnknownError, InvalidConfigError
+from .._fork import watch_for_fork
 from .._pooling.instruments import Instruments
 from ._cursors import Answer, Arguments
 from ._driver import ConnectionLostError, Driver, Modes, Stopped
@@ -54,7 +56,12 @@ class ThreadSession(Session):
         self._interruptible = False
         self._stopper: Job[None] | None = None
         self._exclusive: Reader | None = None  # A stream that keeps its turn between reads.
-        self._closed = False
+        self._closed = self._forked = False
+        watch_for_fork(self)
+
+    def note_fork(self) -> None:
+        self._closed = self._forked = True
+        self.driver.disown()
 
     # Jobs.
 
@@ -94,6 +101,7 @@ class ThreadSession(Session):
             return
         pause = _GRACE
         while True:
+            self._check_process()
             if (stopper := self._stopper) is not None:
                 await stopper.done.wait()
                 if (error := stopper.error) is not None:
@@ -106,11 +114,15 @@ class ThreadSession(Session):
                 break
             # A request that comes before the statement has started does nothing, so it is repeated.
             pause = min(pause * 4, 1)
-            if self._interruptible:
+            if self._interruptible and not self._forked:
                 self._stopper = Job(self.driver.stop)
                 self._stopper.start_alone()
         self.driver.stopping = False
         self._job = None
+
+    def _check_process(self) -> None:
+        if self._forked:
+            raise _closed_error()
 
     # Statements.
 
@@ -269,6 +281,7 @@ class ThreadSession(Session):
     async def aclose(self) -> None:
         self.hang_up()
         await self._end_job()
+        self._check_process()
         if self.driver.live is not None:
             self.driver.sever()  # The server stops sending when it finds nobody there.
         self._worker.finish(self.driver.close)
@@ -276,9 +289,10 @@ class ThreadSession(Session):
 
     def close(self) -> None:
         self.hang_up()
-        self.driver.stopping = True
-        self.driver.sever()
-        self._worker.finish(self.driver.close)
+        if not self._forked:
+            self.driver.stopping = True
+            self.driver.sever()
+            self._worker.finish(self.driver.close)
         if self._job is not None:
             self._job.give_up(_closed_error())
 

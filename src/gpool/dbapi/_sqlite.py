@@ -96,9 +96,6 @@ class SqliteDriver(Driver):
     def _execute_many(self, sql: str, rows: Sequence[Arguments]) -> int:
         return self._when_unlocked(super()._execute_many, sql, rows)  # Only the first row can wait.
 
-    def _start_stream(self, cursor: Any, sql: str, args: Arguments | None) -> None:
-        self._when_unlocked(self._send, cursor, sql, args)
-
     def _run_script(self, sql: str) -> Answer:
         """The driver's own `executescript` would commit the open transaction first."""
         answer = Answer("", (), (), -1, None)
@@ -145,6 +142,9 @@ class SqliteDriver(Driver):
 
     def _after_error(self) -> None:
         self._open = self.raw.in_transaction
+
+    def _might_commit(self, word: str) -> bool:
+        return word in ("", "COMMIT", "END", "RELEASE")
 
     def _leaves_commit_unknown(self, error: Exception) -> bool:
         return _code(error) & 0xFF == sqlite3.SQLITE_IOERR
