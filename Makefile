@@ -9,7 +9,7 @@ SECONDS ?= 60
 ROWS ?= 10000000
 ARGS ?=
 
-.PHONY: demo test lint checks docs bench bench-replicas faults fuzz scale dialect
+.PHONY: demo test test-mysql lint checks docs bench bench-replicas faults fuzz scale dialect
 
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
@@ -19,6 +19,10 @@ test: $(VENV)/.group-test
 	@scripts/install mariadb
 	@scripts/install nats-server
 	$(WITH_SERVER) -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+test-mysql: $(VENV)/.group-test
+	server=$${GPOOL_MYSQLD:-$$(scripts/conda-install mysql/8.4 mysql-server=8.4)/mysqld} && \
+		GPOOL_MYSQLD=$$server $(WITH_SERVER) -m pytest -q integration/vendors -k mysql $(ARGS)
 
 lint: $(VENV)/.group-dev
 	$(BIN)/ruff check

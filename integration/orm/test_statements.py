@@ -255,4 +255,4 @@ def test_without_the_extra_the_import_says_what_to_install(missing):
     program += "import gpool.postgres; print('imported'); import gpool.sqlalchemy"
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert ran.stdout == "imported\n"
-    assert ran.stderr.endswith(f"needs {missing}: pip install 'gpool[sqlalchemy]'\n")
+    assert f'needs {missing}: install gpool\'s "sqlalchemy" extra' in ran.stderr.splitlines()[-1]

@@ -59,4 +59,4 @@ def test_the_bare_install_has_no_extra_and_says_which_one_is_needed(wheel, tmp_p
     assert environment.run("-W", "error", "-c", ON_SQLITE) == "42\n"
     for extra in EXTRAS:
         program = f"import gpool\ntry: {USES[extra][0]}\nexcept Exception as error: print(error)"
-        assert f"pip install 'gpool[{extra}]'" in environment.run("-c", program)
+        assert f'"{extra}" extra' in environment.run("-c", program)

@@ -8,13 +8,15 @@ try:
     import sqlalchemy
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"gpool.sqlalchemy needs {error.name}: pip install 'gpool[sqlalchemy]'", name=error.name
+        f'gpool.sqlalchemy needs {error.name}: install gpool\'s "sqlalchemy" extra, '
+        "or pip install 'SQLAlchemy[asyncio]'",
+        name=error.name,
     ) from error
 
 if not sqlalchemy.__version__.startswith("2.1."):
     raise ImportError(
         f"gpool.sqlalchemy needs SQLAlchemy 2.1, and this is {sqlalchemy.__version__}: "
-        "pip install 'gpool[sqlalchemy]'"
+        'install gpool\'s "sqlalchemy" extra'
     )
 
 from ._engine import AsyncConnection, AsyncEngine, create_async_engine
