@@ -14,11 +14,12 @@ ARGS ?=
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
 
+# The tests spend much of their time waiting for servers, so four at once suit even two cores.
 test: $(VENV)/.group-test
 	@scripts/install pgbouncer
 	@scripts/install mariadb
 	@scripts/install nats-server
-	$(WITH_SERVER) -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(WITH_SERVER) -m pytest -q -n 4 $(ARGS)
 
 test-mysql: $(VENV)/.group-test
 	server=$${GPOOL_MYSQLD:-$$(scripts/conda-install mysql/8.4 mysql-server=8.4)/mysqld} && \
