@@ -154,13 +154,21 @@ def test_a_childs_copies_of_running_calls_take_none_of_their_answers(dsn):
                     while not pool.leases():
                         await trio.lowlevel.checkpoint()
                     if (child := os.fork()) == 0:
+                        leave_the_parents_epoll()
                         await trio.testing.wait_all_tasks_blocked(0.1)
                         print("child", len(answers), flush=True)
                         os._exit(0)
                     os.waitpid(child, 0)
                 print("parent", answers == {n: n for n in range(20)})
 
-        import trio.testing
+        def leave_the_parents_epoll():
+            # Sharing it, the child's trio would take the wake-ups of the parent's.
+            with select.epoll() as own:
+                for fd in os.scandir("/proc/self/fd"):
+                    if "eventpoll" in os.readlink(fd):
+                        os.dup2(own.fileno(), int(fd.name))
+
+        import select, trio.testing
     """
     with program(dsn, source) as process:
         try:

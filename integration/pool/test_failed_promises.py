@@ -67,12 +67,13 @@ async def test_a_commit_that_no_standby_has_is_unknown(unreplicated, write, by):
 
 
 PROGRAM = """
-import signal, sys, trio, gpool, psycopg.adapt
+import signal, sys, time, trio, gpool, psycopg.adapt
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def block():
     print("blocked", flush=True)
-    sys.stdin.readline()
+    while True:  # In steps, since Python misses a signal that comes just before a blocking call.
+        time.sleep(0.01)
 
 def rows():
     yield from ((n,) for n in range(3000))
@@ -118,12 +119,12 @@ trio.run(main)
 )
 def test_ctrl_c_interrupts_the_users_code_and_commits_nothing(dsn, admin, items, call, options):
     program = textwrap.dedent(PROGRAM).format(call=call, options=options)
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", program, dsn], text=True, **pipes) as process:
         try:
             assert process.stdout.readline() == "blocked\n"
             process.send_signal(signal.SIGINT)
-            process.wait(20)  # Its input is still open, so only the signal can end it.
+            process.wait(20)
         finally:
             process.kill()
         assert "KeyboardInterrupt" in process.stderr.read()
