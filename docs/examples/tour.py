@@ -1,6 +1,6 @@
 """A tour of gpool: many tasks write through a small pool while a subscriber follows them.
 
-The consumer stops in the middle of a transaction, resumes from its position, and must end
+The consumer stops in the middle of a transaction, resumes from its checkpoint, and must end
 with an exact copy of the table. This uses the server that DATABASE_URL names, which needs
 wal_level=logical, or else a temporary one. It leaves nothing behind on either.
 """
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import trio
 
 import gpool
-from gpool.cdc import Event, Op, Position
+from gpool.cdc import Event, Op
 from gpool.postgres import Pool, Subscriber
 from gpool.testing import temporary_server
 
@@ -36,11 +36,11 @@ class Order:
 
 @dataclass
 class Copy:
-    """The orders as the consumer knows them, and the position that they reflect."""
+    """The orders as the consumer knows them, and the checkpoint that they reflect."""
 
     orders: dict[int, Order] = field(default_factory=dict)
     changes: int = 0
-    position: Position | None = None
+    checkpoint: str | None = None
 
     def apply(self, event: Event) -> None:
         if event.op is Op.DELETE and event.key:
@@ -48,7 +48,7 @@ class Copy:
         elif event.after:
             self.orders[event.after["id"]] = Order(**event.after)
         self.changes += 1
-        self.position = event.position
+        self.checkpoint = event.checkpoint
 
 
 async def shop(pool: Pool, customer: int) -> None:
@@ -87,8 +87,8 @@ async def follow(subscriber: Subscriber, copy: Copy) -> None:
                 break
     print(f"The consumer stopped inside a transaction, after {copy.changes:,} changes.")
 
-    print(f"  It resumes after position {copy.position}.")
-    async with subscriber.subscribe(after=copy.position) as stream:
+    print("  It resumes from its checkpoint.")
+    async with subscriber.subscribe(after=copy.checkpoint) as stream:
         async for event in stream:
             if event.table == "closings":
                 break

@@ -137,6 +137,7 @@ async def test_a_killed_loader_leaves_no_slot_and_the_next_starts_over(source, f
 BLOCKS = "SELECT true FROM pg_stat_activity WHERE %s = ANY (pg_blocking_pids(pid))"
 
 
+@pytest.mark.filterwarnings("ignore:items is now another table")
 @pytest.mark.parametrize(
     "change",
     [

@@ -154,7 +154,15 @@ async def test_each_migration_brings_its_events_and_no_needless_load(source, adm
             assert sink.contents() == contents_of(admin), migration
 
 
-@pytest.mark.parametrize("resume", ["checkpoint", "position"])
+@pytest.mark.parametrize(
+    ("publication", "resume"),
+    [
+        ("tables", "checkpoint"),
+        pytest.param("schemas", "checkpoint", marks=pytest.mark.postgres(15)),
+        ("all", "position"),
+    ],
+    indirect=["publication"],
+)
 async def test_a_consumer_that_was_away_and_keeps_leaving_ends_equal(
     source, admin, publication, resume
 ):

@@ -46,7 +46,9 @@ async def test_a_backlogged_stream_outlasts_refused_logins(source, role, refusal
         attempts.append(params)
 
     dsn = make_conninfo(source.dsn, user=role, password="secret")
-    async with source.stream(dsn, buffer=8, before_connect=count, reconnect_timeout=0) as stream:
+    # With no listed table to watch, each attempt is the stream's look for a shutdown.
+    options = {"create_publication": False, "before_connect": count, "reconnect_timeout": 0}
+    async with source.stream(dsn, buffer=8, **options) as stream:
         source.sql(f"ALTER ROLE {role} {refusal}")
         source.insert(1, 6000, width=1900)
         attempts.clear()
@@ -141,6 +143,7 @@ async def test_a_load_needs_grants_on_the_published_columns_alone(source, role):
         assert (await take(stream, 2))[1].after == {"id": "1"}
 
 
+@pytest.mark.filterwarnings("ignore:shop.t is in `tables`")
 @pytest.mark.parametrize("swap", ["", "ALTER SCHEMA staging RENAME TO shop"])
 async def test_a_load_reads_the_published_table_through_a_schema_rename(source, swap):
     source.insert(1, 6000, width=1900)

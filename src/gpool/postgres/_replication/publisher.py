@@ -129,6 +129,8 @@ class Publisher:
         related = await publications.relatives(link, list(self._listed))
         problems = await identity.find_problems(link, config.publication)
         lacking = await publications.lacks_schemas(link, config.publication, config.schemas)
+        if not entering and await self._read(link) != published:
+            return []  # A migration has come between these queries, so they may disagree.
         if self.published is not earlier or self._turn.locked():
             return []  # The program has changed the publication meanwhile.
         self.published, oids = published, set(published.names.values())
