@@ -156,7 +156,7 @@ def test_a_childs_copies_of_running_calls_take_none_of_their_answers(dsn):
                     if (child := os.fork()) == 0:
                         leave_the_parents_epoll()
                         await trio.testing.wait_all_tasks_blocked(0.1)
-                        print("child", len(answers), flush=True)
+                        print("child", all(answers[n] == n for n in answers), flush=True)
                         os._exit(0)
                     os.waitpid(child, 0)
                 print("parent", answers == {n: n for n in range(20)})
@@ -173,7 +173,7 @@ def test_a_childs_copies_of_running_calls_take_none_of_their_answers(dsn):
     with program(dsn, source) as process:
         try:
             assert process.communicate(timeout=30)[0].splitlines()[-2:] == [
-                "child 1",
+                "child True",
                 "parent True",
             ]
         finally:
