@@ -67,11 +67,11 @@ async def test_a_commit_that_no_standby_has_is_unknown(unreplicated, write, by):
 
 
 PROGRAM = """
-import os, signal, sys, time, trio, gpool, psycopg.adapt
+import signal, sys, time, trio, gpool, psycopg.adapt
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def block():
-    os.write(1, b"blocked\\n")  # On Python 3.14, print can swallow the KeyboardInterrupt.
+    print("blocked", flush=True)
     while True:  # In steps, so that a signal just before a sleep is not missed.
         time.sleep(0.01)
 

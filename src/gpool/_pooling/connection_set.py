@@ -246,6 +246,9 @@ class ConnectionSet(Generic[C]):
                 conn = await self._connect(self.instruments)
         except Exception as error:
             failure = error
+        except KeyboardInterrupt:
+            self.backoff.interrupted(self.now())
+            raise
         finally:  # Also after Ctrl-C in a hook, or closing the pool would wait for ever.
             self._opening.remove(scope)
             self.changed.unpark_all()

@@ -38,6 +38,10 @@ class Backoff:
         self._pause = min(max(self._pause * 2, 0.05), 15)
         self._jitter = random.uniform(0.5, 1)
 
+    def interrupted(self, now: float) -> None:
+        """Ctrl-C ended an attempt. The next must not block in the same hook straight away."""
+        self._failed_at, self._pause, self._jitter = now, 1.0, 1.0
+
     def succeeded(self) -> None:
         self.error = None
         self._pause = 0.0
