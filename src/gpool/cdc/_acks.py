@@ -121,6 +121,14 @@ class AckTracker:
         if not undone and self._emptied:
             self._emptied.unpark_all()
 
+    def finish_run(self, events: list[Event]) -> None:
+        """Like `finish`, for events in stream order with no undone one between them."""
+        undone = self._undone
+        if events[-1]._serial == self._serial and next(iter(undone), 0) >= events[0]._serial:
+            undone.clear()
+            events = []
+        self.finish(events)
+
     def collapse(self, events: Iterable[Event]) -> bool:
         """Replace the oldest undone events by one entry without rows, to free their memory.
 

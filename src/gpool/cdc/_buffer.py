@@ -42,6 +42,7 @@ class EventBuffer:
         self.ready: deque[Event] = deque()
         """The events that have come out of the channel, and can be taken without waiting."""
         self._total = 0  # All events that were put, except those that `close` discarded.
+        self._load_end = 0  # The serial number of the latest `SNAPSHOT_END`.
         self._send, self._receive = trio.open_memory_channel[list[Event]](capacity)
         self._receiving = trio.StrictFIFOLock()  # Keeps chunks in order when several tasks loop.
         self._room = trio.lowlevel.ParkingLot()
@@ -73,8 +74,12 @@ class EventBuffer:
         self.acks.register(events)
         self._total += len(events)
         self.count += len(events)
+        size, load_end = 0, Op.SNAPSHOT_END
         for event in events:
-            self.size += event._size
+            size += event._size
+            if event.op is load_end:
+                self._load_end = event._serial
+        self.size += size
         if events and not self._send_closed:
             self._send.send_nowait(events)
 
@@ -136,6 +141,9 @@ class EventBuffer:
                 while len(ready) < limit:
                     ready += self._receive.receive_nowait()
         events, size = [], 0
+        if len(ready) == self.count <= limit and not stopping and ready[0]._serial > self._load_end:
+            events, size = list(ready), self.size  # The usual case needs no look at each event.
+            ready.clear()
         for _ in range(int(min(limit, len(ready)))):
             events.append(event := ready.popleft())
             size += event._size

@@ -59,7 +59,10 @@ class Dispatcher:
             self._recover_unread_transaction(loop)
         elif claim is self._claim and claim is not None and claim.task is current_task():
             if pending := self._pending:
-                self._acks.finish(pending)
+                if len(pending) > 1:
+                    self._acks.finish_run(pending)
+                else:
+                    self._acks.finish(pending)
                 self._last_passed, self._pending = pending[-1]._serial, []
             if self._transaction is not None:
                 self._finish_transaction(self._transaction)

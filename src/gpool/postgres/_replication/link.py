@@ -100,21 +100,22 @@ class ReplicationLink:
             raise psycopg.OperationalError(self._drop_reason)
         sequencer, get = self._sequencer, self._link.pgconn.get_copy_data
         events, feed = sequencer.events, sequencer.feed
-        size = 1
-        while len(events) < max_events and max_bytes > 0 and sequencer.paused_on is None:
+        size, room = 1, max_bytes
+        room_at_read = room + self._bytes_since_read
+        while len(events) < max_events and room > 0 and sequencer.paused_on is None:
             size, frame = get(1)
             if self._publication_missing:
                 raise publications.missing_in_the_past(self._config.publication)
             if size > 0:
                 feed(frame.tobytes())
-                max_bytes -= size
-                self._bytes_since_read += size
-            elif size == 0 and self._bytes_since_read >= _LARGE_READ and self._eager_reads_left:
-                self._bytes_since_read = 0
+                room -= size
+            elif size == 0 and room_at_read - room >= _LARGE_READ and self._eager_reads_left:
+                room_at_read = room
                 self._eager_reads_left -= 1
                 self._link.pgconn.consume_input()
             else:
                 break
+        self._bytes_since_read = room_at_read - room
         return size
 
     async def wait_for_input(self) -> None:
