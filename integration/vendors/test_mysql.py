@@ -198,14 +198,7 @@ async def test_a_kill_that_is_refused_costs_the_connection(mysql, mysql_server):
             await until(lambda: pool.statistics().unhealthy_connections)
 
 
-@pytest.mark.parametrize(
-    "sql",
-    [
-        "DO SLEEP(600); INSERT INTO items VALUES (1, '')",
-        "INSERT INTO items VALUES (SLEEP(600), '')",
-        "CALL nap()",
-    ],
-)
+@pytest.mark.parametrize("sql", ["DO SLEEP(600); INSERT INTO items VALUES (1, '')", "CALL nap()"])
 async def test_a_killed_sleep_does_not_let_what_follows_it_commit(mysql, sql):
     async def in_a_savepoint():
         async with tx.transaction():

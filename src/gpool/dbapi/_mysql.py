@@ -4,7 +4,7 @@ The server's answers say whether a transaction is open. PyMySQL keeps that only 
 no rows and no error, so after the others a ping asks again, where it could have changed.
 
 SLEEP, BENCHMARK and GET_LOCK swallow a KILL QUERY, and the server goes on with whatever follows
-them. Where that could commit a write, the whole connection is killed instead.
+them. Where further statements could commit, the whole connection is killed instead.
 """
 
 import math
@@ -38,7 +38,6 @@ _STATEMENT = re.compile(
     r"|/\*.*?\*/|(?:--\s|#)[^\n]*|[^;])++",
     re.DOTALL,
 )
-_SWALLOWS_KILL = re.compile(r"\b(?:SLEEP|BENCHMARK|GET_LOCK)\s*\(", re.IGNORECASE)
 _RUNS_OTHERS = ("CALL", "EXECUTE")  # A compound statement has semicolons, so it counts as a script.
 _WHICH_SERVER = "SELECT @@hostname, @@port, @@server_id"
 
@@ -283,9 +282,7 @@ def _first_words(sql: str) -> list[str]:
 
 def _could_commit_after_kill(sql: str) -> bool:
     word, *others = _first_words(sql) or [""]
-    if others or word in _RUNS_OTHERS:
-        return True
-    return word not in QUERIES and word != "DO" and _SWALLOWS_KILL.search(sql) is not None
+    return bool(others) or word in _RUNS_OTHERS
 
 
 def _uptime(link: Link) -> float:
