@@ -205,7 +205,7 @@ class Cursor:
         self._rows = map(tuple, result.rows)  # SQLAlchemy indexes plain tuples faster.
 
     def fetchone(self) -> Values | None:
-        return next(iter(self.fetchmany(1)), None)
+        return next(self._rows, None)
 
     def fetchmany(self, size: int | None = None) -> list[Values]:
         return self._fetch(self.arraysize if size is None else size)
@@ -240,6 +240,9 @@ class StreamingCursor(Cursor):
         self._stream = await_(self._block.__aenter__())
         lease.streams.add(self)
         self.description = _describe(self._stream.columns) or None
+
+    def fetchone(self) -> Values | None:
+        return next(iter(self._fetch(1)), None)
 
     def _fetch(self, limit: int | None) -> list[Values]:
         if self._stream is None:  # An empty list would pass for the end of the rows.

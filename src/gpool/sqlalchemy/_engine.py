@@ -17,6 +17,7 @@ import gpool
 from gpool.postgres import Pool
 
 from ._errors import handle_error
+from ._greenlets import reusing_greenlets
 from ._pool import LeasePool
 
 registry.register("postgresql.gpool", f"{__package__}._dialect", "GpoolDialect")
@@ -40,6 +41,7 @@ _BELONG_TO_THE_POOL = {
 }
 
 
+@reusing_greenlets
 class AsyncConnection(base.AsyncConnection):
     """SQLAlchemy's `AsyncConnection`, on trio. It holds a lease until it is closed."""
 

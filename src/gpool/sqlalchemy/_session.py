@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sqlalchemy.ext import asyncio as base
 
 from ._engine import AsyncConnection, AsyncEngine
+from ._greenlets import reusing_greenlets
 
 
+@reusing_greenlets
 class AsyncSession(base.AsyncSession):
     """SQLAlchemy's `AsyncSession`, on trio. It holds a lease while it is in a transaction."""
 
