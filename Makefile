@@ -34,6 +34,7 @@ lint: $(VENV)/.group-dev
 
 checks: $(VENV)/.group-dev
 	@scripts/install mariadb
+	@scripts/install nats-server
 	$(WITH_SERVER) -m pytest -q -n 2 integration/packaging $(ARGS)
 
 docs: $(VENV)/.group-docs

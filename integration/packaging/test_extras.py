@@ -5,6 +5,7 @@ import tomllib
 
 import pytest
 
+from ..relay.test_examples import PRINTED as RELAYED
 from .environments import ROOT, Environment
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -25,9 +26,21 @@ def use_sqlalchemy(environment, request):
     assert run_example(environment, "orm_sessions.py") == "200 users\n"
 
 
+def use_nats(environment, request):
+    request.getfixturevalue("monkeypatch").setenv("NATS_URL", request.getfixturevalue("nats_url"))
+    assert set(run_example(environment, "relay_jetstream.py").splitlines()) >= RELAYED
+
+
+def use_kafka(environment, request):
+    request.getfixturevalue("monkeypatch").delenv("KAFKA_SERVERS", raising=False)
+    assert set(run_example(environment, "relay_kafka.py").splitlines()) >= RELAYED
+
+
 # For each extra: a line that needs it, and a check that it works. A new extra fails until listed.
 USES = {
+    "kafka": ("import gpool.relay; gpool.relay.open_kafka({})", use_kafka),
     "mysql": ("gpool.open_pool('mysql://127.0.0.1', vendor='mysql')", use_mysql),
+    "nats": ("import gpool.relay; gpool.relay.open_jetstream([], stream='s')", use_nats),
     "sqlalchemy": ("import gpool.sqlalchemy", use_sqlalchemy),
 }
 
