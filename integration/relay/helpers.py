@@ -1,6 +1,7 @@
 from contextlib import asynccontextmanager
 
 import psycopg
+import pytest
 import trio
 
 import gpool
@@ -62,6 +63,31 @@ async def relaying(source, broker, **options):
             nursery.cancel_scope.cancel()
     except ExceptionGroup as group:
         raise group.exceptions[0] from group.exceptions[0].__cause__
+
+
+class Death(Exception):
+    pass
+
+
+class DyingSink:
+    """Stores so many records, as a relay would that is killed in the middle of a batch."""
+
+    def __init__(self, sink, records):
+        self._sink, self._left = sink, records
+        self.start, self.check_fence = sink.start, sink.check_fence
+
+    async def write(self, records, progress):
+        if len(records) >= self._left:
+            await self._sink.write(records[: self._left], records[self._left - 1][1])
+            raise Death
+        self._left -= len(records)
+        await self._sink.write(records, progress)
+
+
+async def die_after(source, broker, records, **options):
+    async with source.subscriber(**options) as subscriber, broker.open() as sink:
+        with pytest.raises(Death):
+            await gpool.relay.run(subscriber, DyingSink(sink, records), topic_prefix=broker.prefix)
 
 
 def rows_of(records):

@@ -17,6 +17,7 @@ from gpool.relay import BrokerError, FencedError, RecordTooLargeError, _jetstrea
 from gpool.relay._sink import Record
 
 from ..support.nats import messages
+from ..support.proxy import run_proxy
 from ..support.waiting import until
 from .helpers import inserted, relay, relaying
 
@@ -234,7 +235,8 @@ async def test_tls_and_logins_pass_through_and_refusals_are_errors(new_jetstream
     """)
     async with broker.open(tls=context, user="relay", password="secret") as sink:
         assert await sink.start(broker.prefix) is None
-    with pytest.raises(gpool.ConnectError, match="Authorization"):
+    # The server hangs up as it refuses, and the client may notice that before it reads why.
+    with pytest.raises(gpool.ConnectError, match=r"Authorization|BrokenPipe|ConnectionReset"):
         async with broker.open(tls=context, user="relay", password="wrong"):
             pass
     with pytest.MonkeyPatch.context() as patch:
@@ -254,3 +256,18 @@ async def test_the_wait_for_a_server_without_jetstream_names_the_cause(new_jetst
         nursery.start_soon(sink.start, broker.prefix)
         await until(lambda: "Is it enabled" in caplog.text)
         nursery.cancel_scope.cancel()
+
+
+async def test_a_host_that_dies_with_much_unsent_is_left_for_another(new_jetstream, monkeypatch):
+    monkeypatch.setattr(_nats_client, "TIMEOUT", 1)
+    broker = new_jetstream("max_payload: 16MB")
+    [(record, progress)] = numbered(broker, [1])
+    record = record._replace(value=record.value.ljust(12_000_000))  # More than the sockets hold.
+    with run_proxy(f"port={broker.server.port}") as proxy, trio.fail_after(40):
+        urls = [f"nats://127.0.0.1:{proxy.port}", broker.server.url]
+        async with broker.open(urls, dont_randomize=True, ping_interval=0.5) as sink:
+            await sink.start(broker.prefix)
+            proxy.refuse = True
+            proxy.freeze()
+            await sink.write([(record, progress)], progress)
+    assert inserted(await broker.records()) == [1]

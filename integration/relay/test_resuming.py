@@ -6,38 +6,12 @@ import threading
 import pytest
 import trio
 
-import gpool.relay
 from gpool.cdc import PositionLostError
 from gpool.relay import FencedError, RecordTooLargeError, _run
 
 from ..support.waiting import until
 from .brokers import JetStream, Kafka
-from .helpers import ITEMS, inserted, relay, relaying, rows_of
-
-
-class Death(Exception):
-    pass
-
-
-class DyingSink:
-    """Stores so many records, as a relay would that is killed in the middle of a batch."""
-
-    def __init__(self, sink, records):
-        self._sink, self._left = sink, records
-        self.start, self.check_fence = sink.start, sink.check_fence
-
-    async def write(self, records, progress):
-        if len(records) >= self._left:
-            await self._sink.write(records[: self._left], records[self._left - 1][1])
-            raise Death
-        self._left -= len(records)
-        await self._sink.write(records, progress)
-
-
-async def die_after(source, broker, records):
-    async with source.subscriber() as subscriber, broker.open() as sink:
-        with pytest.raises(Death):
-            await gpool.relay.run(subscriber, DyingSink(sink, records), topic_prefix=broker.prefix)
+from .helpers import ITEMS, die_after, inserted, relay, relaying, rows_of
 
 
 async def test_a_relay_that_dies_after_each_record_repeats_none(source, broker):

@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from importlib.metadata import PackageNotFoundError, version
 from json.encoder import encode_basestring as string
 
-from ..cdc import Column, Event, Op
+from ..cdc import Column, Event, Op, SchemaChange
 from ._sink import Record
 from ._topics import table_topic
 from ._values import encoder, placeholder
@@ -99,7 +99,14 @@ class Envelopes:
         self._prefix = prefix
         self._tables: dict[tuple[str, str], _Table] = {}
         self._origin = f'"version":"gpool-{_version()}","connector":"postgresql","name":"{prefix}"'
-        self._database = string(database)
+        self._origin += f',"db":{string(database)}'
+        self._xid: int | None = None
+        self._transaction = ""  # The fields that all the events of `_xid` share.
+        self.begin_batch()
+
+    def begin_batch(self) -> None:
+        """Read the clock, for the records that follow."""
+        self._now, self._xid = _times(time.time_ns()), None
 
     def records(self, event: Event) -> list[Record]:
         """Return the records of an event whose values are text. Some marks have none."""
@@ -148,10 +155,7 @@ class Envelopes:
         """A load begins with a truncate, since every consumer knows to drop its rows at one."""
         code, rest, topics = "t", self._rest(event, table.source), [table.topic]
         if (change := event.change) is not None:
-            described = event.to_dict()
-            for part in ("change", "columns"):
-                rest += f',"{part}":{json.dumps(described[part], separators=(",", ":"))}'
-            code = "s"
+            code, rest = "s", f"{rest},{_describe(change, event.columns)}"
             if change.previous not in (None, (event.schema, event.table)):
                 topics.insert(0, table_topic(self._prefix, *change.previous))
         value = _value("null", "null", code, rest)
@@ -167,23 +171,47 @@ class Envelopes:
 
     def _rest(self, event: Event, table: str) -> str:
         """Write the fields that say where and when the event is from."""
-        now = time.time_ns()
-        committed, xid = event.commit_time, event.xid
-        then = now // 1000 if committed is None else (committed - _EPOCH) // _MICROSECOND
-        if event.op is Op.READ or event.op is Op.SNAPSHOT:
-            # Its position is the one from before the load, which says nothing about the row.
+        xid = event.xid
+        if xid is None or xid != self._xid:
+            self._xid, self._transaction = xid, self._describe_transaction(event)
+        if xid is None and event.op is not Op.MESSAGE:
+            # It is part of a load. Its position is the one from before that, and says nothing.
             place = '"snapshot":"true","sequence":null,"lsn":null'
         else:
             position = event.position
-            lsn = int(position.lsn)
-            place = f'"snapshot":"false","sequence":"[\\"{lsn}\\",\\"{position.index}\\"]"'
-            place += f',"lsn":{lsn}'
-        return (
-            f'"source":{{{self._origin},"ts_ms":{then // 1000},"ts_us":{then},"ts_ns":{then}000,'
-            f'"db":{self._database},{table},{place},"txId":{"null" if xid is None else xid},'
-            f'"xmin":null}},"transaction":null,'
-            f'"ts_ms":{now // 1_000_000},"ts_us":{now // 1000},"ts_ns":{now}'
-        )
+            lsn = int.__repr__(position.lsn)
+            sequence = f'"[\\"{lsn}\\",\\"{position.index}\\"]"'
+            place = f'"snapshot":"false","sequence":{sequence},"lsn":{lsn}'
+        return f'"source":{{{self._transaction},{table},{place}}},"transaction":null,{self._now}'
+
+    def _describe_transaction(self, event: Event) -> str:
+        committed, xid = event.commit_time, event.xid
+        times = self._now
+        if committed is not None:
+            times = _times((committed - _EPOCH) // _MICROSECOND * 1000)
+        return f'{self._origin},{times},"txId":{"null" if xid is None else xid},"xmin":null'
+
+
+def _times(nanoseconds: int) -> str:
+    return f'"ts_ms":{nanoseconds // 10**6},"ts_us":{nanoseconds // 1000},"ts_ns":{nanoseconds}'
+
+
+def _describe(change: SchemaChange, columns: tuple[Column, ...]) -> str:
+    """Write a schema change. Brokers keep these, so each field is named here, not derived."""
+    previous = change.previous and {"schema": change.previous[0], "table": change.previous[1]}
+    key = _key_columns(columns)
+    fields = {
+        "change": {
+            "previous": previous,
+            "dropped": change.dropped,
+            "dropped_columns": change.dropped_columns,
+            "renamed_columns": dict(change.renamed_columns),
+            "added_columns": change.added_columns,
+            "retyped_columns": change.retyped_columns,
+        },
+        "columns": [{"name": c.name, "type": c.type_name, "in_key": c in key} for c in columns],
+    }
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))[1:-1]
 
 
 def _value(before: str, after: str, code: str, rest: str) -> bytes:

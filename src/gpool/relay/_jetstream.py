@@ -179,7 +179,8 @@ class JetStreamSink:
                 headers["Nats-Expected-Last-Msg-Id"] = chain[-1].headers[_ID]
             if record.key is not None:
                 headers[_KEY] = _header_text(record.key)
-                headers.update((name, _header_text(value)) for name, value in record.headers)
+                for name, value in record.headers:
+                    headers[name] = _header_text(value)
             payload = record.value or b""
             size = len(payload) + _most_header_bytes(headers, self._stream)
             if size > limit and not chain:
@@ -225,7 +226,8 @@ def _covers(pattern: str, prefix: str) -> bool:
 def open_sink(
     servers: str | Iterable[str], stream: str, replicas: int, options: Mapping[str, Any]
 ) -> AbstractAsyncContextManager[Sink, None]:
-    urls = [each.strip() for each in (servers.split(",") if isinstance(servers, str) else servers)]
+    given = servers.split(",") if isinstance(servers, str) else servers or ()
+    urls = [each.strip() if isinstance(each, str) else "" for each in given]
     if not (urls and all(urls)):
         raise InvalidConfigError("servers must be one URL or several, such as nats://host:4222")
     if not (isinstance(stream, str) and re.fullmatch(r"[^\s.*>/\\]{1,255}", stream)):

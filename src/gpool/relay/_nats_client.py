@@ -5,6 +5,7 @@ None remembers how far the relay has come, so one that outlives its cancellation
 """
 
 import asyncio
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from nats.aio.client import Client
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError
 
-from .. import ConnectError, InvalidConfigError
+from .. import ConnectError, InvalidConfigError, _options
 from ._errors import BrokerError
 from ._sink import Retry
 
@@ -44,6 +45,7 @@ class Message(NamedTuple):
 
 class NatsClient:
     def __init__(self, servers: list[str], stream: str, options: Mapping[str, Any]) -> None:
+        _options.reject_unknown(options, inspect.signature(Client.connect).parameters, "option")
         self._servers = servers
         self._stream = stream
         self._options: dict[str, Any] = {**_DEFAULTS, **options}
@@ -60,11 +62,13 @@ class NatsClient:
         # With no limit on attempts, a wrong address or password would make this wait for ever.
         options: dict[str, Any] = {**self._options, "max_reconnect_attempts": 1}
         options["allow_reconnect"] = True
+        # At this limit the client waits in a way that ignores cancellation. A chain has its own.
+        options["pending_size"] = 0
         self._client = client = Client()
         try:
             await client.connect(self._servers, error_cb=self._note_error, **options)
         except (nats.errors.Error, OSError, TimeoutError) as error:
-            cause = self._last_error or error
+            cause = self._refusal or self._last_error or error
             raise ConnectError(f"cannot connect to NATS: {cause!r}") from cause
         client.options["max_reconnect_attempts"] = -1
         self._refusal = None
@@ -79,6 +83,18 @@ class NatsClient:
     async def close(self) -> None:
         with suppress(Exception):
             await asyncio.wait_for(self._client.close(), 0.5)
+        self._drop_unsent()
+
+    def _drop_unsent(self) -> None:
+        """Finish closing a link that the client has given up.
+
+        It tries no other server until the old one has read all that was written, which a dead
+        host never does. It has no public way to its socket, so a test shows if this one moves.
+        """
+        with suppress(AttributeError):
+            link = self._client._transport._io_writer.transport  # type: ignore[union-attr]
+            if link.is_closing():
+                link.abort()
 
     async def _jetstream(self) -> nats.js.JetStreamContext:
         # The client reconnects by itself, except after a server's error.
@@ -86,6 +102,7 @@ class NatsClient:
             with suppress(ConnectError):
                 await self.connect()
         if not self._client.is_connected:
+            self._drop_unsent()
             raise nats.errors.ConnectionReconnectingError
         return self._client.jetstream(timeout=TIMEOUT)
 
@@ -151,8 +168,10 @@ class NatsClient:
             if middle:
                 last = middle.pop()
                 async with asyncio.timeout(TIMEOUT):  # A frozen server would block the writes.
-                    for subject, payload, headers in middle:
+                    for number, (subject, payload, headers) in enumerate(middle, 1):
                         await self._client.publish(subject, payload, headers=headers)
+                        if number % 50 == 0:  # The server stores these while the next are made.
+                            await asyncio.sleep(0)
                     try:
                         await jetstream.publish(last.subject, last.payload, headers=last.headers)
                     except APIError as error:  # If it recurs, it will be for a first message.

@@ -7,6 +7,9 @@ Brokers keep this for ever, so the format must stay readable:
 `1` is the version. `PLACE` is the checkpoint of the last event whose records are all stored, or
 one of the two words below. One event can give several records, and a relay can die between them.
 Then `COUNT` says how many are stored of the event at `POSITION`.
+
+`loading` may be followed by `@` and a checkpoint, which is no place to go on from. It tells the
+next load that consumers already have tables, so that it names those which have gone.
 """
 
 import re
@@ -18,13 +21,17 @@ from ._sink import Record
 LOADING = "loading"  # A first load has begun, and the slot is not created until it has ended.
 AT_SLOT = "slot"  # Nothing is stored yet, and the relay is to start wherever the slot is.
 
-_FORMAT = re.compile(r"1 (\S+)(?: (\S+) (\d))?")
+_FORMAT = re.compile(r"1 (\S+)(?: ([0-9A-F]{8}/[0-9A-F]{8}:[0-9A-F]{8}) (\d))?")
 
 
 class Progress:
     def __init__(self, place: str, partial: tuple[Position, int] | None = None) -> None:
         self.place = place
         self._partial = partial
+
+    @classmethod
+    def loading(cls, checkpoint: str | None) -> "Progress":
+        return cls(LOADING if checkpoint is None else f"{LOADING}@{checkpoint}")
 
     @classmethod
     def parse(cls, text: str) -> "Progress":
@@ -42,7 +49,11 @@ class Progress:
 
     @property
     def checkpoint(self) -> str | None:
-        return None if self.place in (LOADING, AT_SLOT) else self.place
+        return None if self.place in (LOADING, AT_SLOT) else self.place.rpartition("@")[2]
+
+    @property
+    def is_loading(self) -> bool:
+        return self.place.startswith(LOADING)
 
     def advance(self, event: Event, records: list[Record]) -> list[tuple[Record, str]]:
         """Pass `event`. Return its records that are not stored yet, each with its progress."""
@@ -57,7 +68,10 @@ class Progress:
         for count in range(stored + 1, len(records)):
             steps.append((records[count - 1], str(Progress(self.place, (event.position, count)))))
         # Only the events of a first load have no LSN, and only those outside a transaction can be.
-        self.place = event.checkpoint if event.xid is not None or event.lsn else LOADING
+        if event.xid is not None or event.lsn:
+            self.place = event.checkpoint
+        elif self.checkpoint is None or not self.is_loading:
+            self.place = self.loading(event.checkpoint).place
         if records:
             steps.append((records[-1], str(self)))
         return steps

@@ -17,7 +17,7 @@ import trio
 from .. import InvalidConfigError
 from ..cdc import EventStream, PositionLostError, SlotInUseError, SlotLostError
 from ._envelope import Envelopes
-from ._progress import AT_SLOT, LOADING, Progress
+from ._progress import AT_SLOT, Progress
 from ._sink import Sink
 from ._topics import check_prefix
 
@@ -60,7 +60,7 @@ async def run(
         )
     envelopes = Envelopes(prefix, await subscriber.database_name())
     stored = await sink.start(prefix)
-    progress = Progress(LOADING) if stored is None else Progress.parse(stored)
+    progress = Progress.loading(None) if stored is None else Progress.parse(stored)
     progress = _starting_point(progress, await _has_slot(subscriber), snapshot, from_slot)
     await sink.write([], str(progress))
     # Values are taken as text, since Python's types drop digits of JSON and months of intervals.
@@ -89,8 +89,8 @@ def _starting_point(stored: Progress, has_slot: bool, snapshot: bool, from_slot:
     if snapshot and not has_slot:
         # An earlier checkpoint is given up. If this load were cut short and somebody then made
         # the slot, it would let the next run go on from tables that are half loaded.
-        return Progress(LOADING)
-    if stored.place != LOADING:
+        return Progress.loading(stored.checkpoint)
+    if not stored.is_loading:
         return stored
     if from_slot or not has_slot:
         return Progress(AT_SLOT)
@@ -111,6 +111,7 @@ async def _follow(
         with trio.move_on_after(_IDLE_PERIOD):
             events = await anext(batches)
         records = []
+        envelopes.begin_batch()
         for event in events:
             records += progress.advance(event, envelopes.records(event))
         await sink.write(records, str(progress))

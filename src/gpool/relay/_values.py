@@ -58,7 +58,7 @@ def placeholder(column: Column) -> str:
         one = _hstore(f'"{UNAVAILABLE}"=>"{UNAVAILABLE}"')
     elif name == "uuid":
         one = f'"{uuid.UUID(bytes=md5(raw, usedforsecurity=False).digest(), version=3)}"'
-    elif name in ("int4", "int8"):
+    elif name in ("int4", "int8") and is_array:
         one = ",".join(map(str, raw))
     else:
         one = string(UNAVAILABLE)
@@ -71,7 +71,9 @@ def _type_of(column: Column) -> tuple[str, bool, str]:
     if info := built_in.get(oid):
         return info.name, oid == info.array_oid, info.delimiter
     element = column.type_name.removesuffix("[]")
-    return "hstore" if element.endswith(".hstore") else "", element != column.type_name, ","
+    name = element.partition("(")[0].rpartition(".")[2]
+    delimiter = ":" if name in ("geometry", "geography") else ","  # As PostGIS declares them.
+    return name if name == "hstore" else "", element != column.type_name, delimiter
 
 
 def _base64(data: bytes) -> str:
@@ -97,6 +99,8 @@ def _bits(text: str) -> str:
 
 def _moment(text: str, digits: int = 0) -> str:
     """Write a date or a timestamp as ISO 8601, with at least `digits` after the point."""
+    if len(text) == 29 and text[19] == "." and text[26:] == "+00":  # The commonest, for speed.
+        return f'"{text[:10]}T{text[11:26]}Z"'
     if not (found := _MOMENT.fullmatch(text)):
         return string(text)
     year, day, time, fraction, before_christ = found.groups()
