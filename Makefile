@@ -10,6 +10,7 @@ ROWS ?= 10000000
 ARGS ?=
 
 .PHONY: demo test test-mysql lint checks docs bench bench-replicas faults fuzz scale dialect
+.PHONY: bench-relay debezium relay-faults
 
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
@@ -50,6 +51,17 @@ bench-replicas: $(VENV)/.installed
 
 faults: $(VENV)/.group-test
 	@$(WITH_SERVER) -m integration.faults $(SEED) $(SECONDS)
+
+relay-faults: $(VENV)/.group-test
+	@scripts/install nats-server
+	@$(WITH_SERVER) -m integration.relay.faults $(SEED) $(SECONDS)
+
+bench-relay: $(VENV)/.group-test $(if $(findstring --debezium,$(ARGS)),$(VENV)/.group-debezium)
+	@scripts/install nats-server
+	$(WITH_SERVER) -m benchmarks.relay $(ARGS)
+
+debezium: $(VENV)/.group-debezium
+	$(WITH_SERVER) -m integration.relay.debezium $(ARGS)
 
 fuzz: $(VENV)/.group-test $(VENV)/.group-fuzz
 	for target in decoder position table; do \

@@ -74,7 +74,7 @@ def run_nats(count=1, config=""):
                 server.kill()
 
 
-def with_jetstream(urls, job, **options):
+def with_jetstream(urls, job, timeout=5, **options):
     """Return `await job(jetstream)`, on a connection of its own. This blocks."""
 
     async def main():
@@ -83,7 +83,7 @@ def with_jetstream(urls, job, **options):
 
         client = await nats.connect(urls, error_cb=ignore, reconnect_time_wait=0.1, **options)
         try:
-            return await job(client.jetstream())
+            return await job(client.jetstream(timeout=timeout))
         finally:
             await client.close()
 

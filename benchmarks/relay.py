@@ -1,0 +1,184 @@
+"""Changes a second through the relay: into JetStream, and into its envelope alone.
+
+Usage: python -m benchmarks.relay [jetstream] [envelope] [--debezium] [--rows N] [--rounds N]
+
+Each side takes its turn in each round, and reads the same backlog from a copy of one slot. The
+bare loops get the relay's records ready-made, so they do none of its reading or encoding.
+"""
+
+import argparse
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from statistics import median
+from typing import Any
+
+import nats
+import psycopg
+import trio
+
+import gpool
+import gpool.relay
+from gpool.testing import temporary_server
+from integration.relay.debezium.engine import run_debezium, version
+from integration.support.nats import run_nats, with_jetstream
+from integration.support.servers import run_sql
+
+from . import data
+from .changes import write_backlog
+
+Side = Callable[[], float]
+
+
+class Done(Exception):
+    pass
+
+
+class CountingSink:
+    """Passes records on to a real sink, if there is one, and ends the run after the last."""
+
+    def __init__(self, rows: int, sink: Any = None, kept: list[Any] | None = None) -> None:
+        self._left, self._sink, self._kept = rows, sink, kept
+
+    async def start(self, topic_prefix: str) -> str | None:
+        return self._sink and await self._sink.start(topic_prefix)
+
+    async def check_fence(self) -> None:
+        pass
+
+    async def write(self, records: list[Any], progress: str) -> None:
+        if self._sink is not None:
+            await self._sink.write(records, progress)
+        if self._kept is not None:
+            self._kept += (record for record, _ in records)
+        self._left -= len(records)
+        if self._left <= 0:
+            raise Done
+
+
+@contextmanager
+def copied_slot(dsn: str) -> Iterator[None]:
+    run_sql(dsn, "SELECT pg_copy_logical_replication_slot('backlog', 'run')")
+    yield
+    while run_sql(dsn, "SELECT FROM pg_replication_slots WHERE slot_name = 'run'"):
+        with suppress(psycopg.errors.ObjectInUse):  # Its sender is still on the way out.
+            run_sql(dsn, "SELECT pg_drop_replication_slot('run')")
+
+
+@contextmanager
+def new_stream(url: str, rows: int) -> Iterator[None]:
+    with_jetstream(url, lambda js: js.add_stream(name="shop", subjects=["shop.>"]))
+    yield
+    info = with_jetstream(url, lambda js: js.stream_info("shop", "shop.public.changes"))
+    assert info.state.subjects == {"shop.public.changes": rows}, info.state
+    with_jetstream(url, lambda js: js.delete_stream("shop"))
+
+
+async def time_relay(dsn: str, sink: Any) -> float:
+    async with gpool.open_subscriber(dsn, slot_name="run", publication_name="changes") as source:
+        started = time.perf_counter()
+        with suppress(Done):
+            await gpool.relay.run(source, sink, topic_prefix="shop", from_slot=True)
+        return time.perf_counter() - started
+
+
+def envelope(dsn: str, rows: int, kept: list[Any] | None = None) -> float:
+    with copied_slot(dsn):
+        return rows / trio.run(time_relay, dsn, CountingSink(rows, kept=kept))
+
+
+def relay(dsn: str, url: str, rows: int) -> float:
+    async def main() -> float:
+        async with gpool.relay.open_jetstream(url, stream="shop") as sink:
+            return await time_relay(dsn, CountingSink(rows, sink))
+
+    with copied_slot(dsn), new_stream(url, rows):
+        return rows / trio.run(main)
+
+
+def debezium(dsn: str, rows: int) -> float:
+    """Only the second half of the backlog is timed, once the JVM has warmed up."""
+    half = (rows - 1) // 2
+    settings = {"topic.prefix": "shop", "slot.name": "run", "publication.name": "changes"}
+    settings |= {"snapshot.mode": "no_data", "poll.interval.ms": "5"}
+    with copied_slot(dsn), run_debezium(dsn, str(half), settings) as read_line:
+        _, started, ended = (float(read_line()) for _ in range(3))
+    return half / (ended - started)
+
+
+async def pipelined(client: Any, messages: list[Any]) -> None:
+    jetstream = client.jetstream()
+    for subject, payload, headers in messages:
+        await jetstream.publish_async(subject, payload, headers=headers)
+    await jetstream.publish_async_completed()
+
+
+async def unanswered(client: Any, messages: list[Any]) -> None:
+    """Only each thousandth is answered. With no chain, that proves nothing about the rest."""
+    jetstream = client.jetstream()
+    for left, (subject, payload, headers) in enumerate(messages, -len(messages) + 1):
+        await (client if left % 1000 else jetstream).publish(subject, payload, headers=headers)
+
+
+def bare(loop: Any, url: str, records: list[Any]) -> float:
+    messages = [(r.topic, r.value, {"Gpool-Key": r.key.decode()}) for r in records]
+
+    async def main() -> float:
+        async with await nats.connect(url) as client:
+            started = time.perf_counter()
+            await loop(client, messages)
+            return time.perf_counter() - started
+
+    with new_stream(url, len(messages)):
+        return len(messages) / asyncio.run(main())
+
+
+def compare(sides: dict[str, Side], rounds: int) -> None:
+    """Print each side's rate, and the first side's over it."""
+    rates: dict[str, list[float]] = {name: [] for name in sides}
+    for number in range(rounds):
+        for name in reversed(sides) if number % 2 else sides:
+            rates[name].append(sides[name]())
+    ours = next(iter(rates.values()))
+    for name, theirs in rates.items():
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        cells = f"{median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"| {name} | {median(theirs):,.0f} | {'|' if theirs is ours else cells} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", default=["jetstream", "envelope"])
+    parser.add_argument("--debezium", action="store_true", help="put it beside the envelope")
+    parser.add_argument("--rows", type=int, default=50_000, help="a multiple of 100")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--smoke", action="store_true", help="only see that each side works")
+    options = parser.parse_args()
+    rows, rounds = (2000, 1) if options.smoke else (options.rows, options.rounds)
+    if rows < 100 or rows % 100 or not {*options.works} <= {"jetstream", "envelope"}:
+        parser.error("the works are jetstream and envelope, and rows is a multiple of 100")
+    with ExitStack() as stack:
+        dsn = stack.enter_context(temporary_server(autovacuum="off")).conninfo
+        run_sql(dsn, f"{data.SCHEMA}; ALTER TABLE changes ADD PRIMARY KEY (id)")
+        write_backlog(dsn, rows, 100)
+        print("| Side | Changes a second | gpool's rate over it | Range |\n|---|---|---|---|")
+        if "jetstream" in options.works:
+            [server], records = stack.enter_context(run_nats()), list[Any]()
+            envelope(dsn, rows, records)
+            sides: dict[str, Side] = {
+                "The relay, into JetStream": partial(relay, dsn, server.url, rows),
+                "nats-py's `publish_async`": partial(bare, pipelined, server.url, records),
+                "nats-py, unacknowledged": partial(bare, unanswered, server.url, records),
+            }
+            compare(sides, rounds)
+        if "envelope" in options.works:
+            sides = {"The relay's envelope alone": partial(envelope, dsn, rows)}
+            if options.debezium:
+                sides[f"Debezium {version()}, embedded"] = partial(debezium, dsn, rows)
+            compare(sides, rounds)
+
+
+if __name__ == "__main__":
+    main()

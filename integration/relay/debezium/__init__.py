@@ -1,0 +1,1 @@
+"""The relay beside a real Debezium. `make debezium` runs it."""
