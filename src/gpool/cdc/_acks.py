@@ -121,6 +121,11 @@ class AckTracker:
         if not undone and self._emptied:
             self._emptied.unpark_all()
 
+    def finish_one(self, event: Event) -> None:
+        (undone := self._undone).pop(event._serial, None)
+        if not undone and self._emptied:
+            self._emptied.unpark_all()
+
     def finish_run(self, events: list[Event]) -> None:
         """Like `finish`, for events in stream order with no undone one between them."""
         undone = self._undone

@@ -48,7 +48,7 @@ class Dispatcher:
                 "the loop has passed this event, which marked it done before this ack. To finish "
                 "events later or in other tasks, use subscribe(manual_ack=True)"
             )
-        self._acks.finish((event,))
+        self._acks.finish_one(event)
 
     def begin_step(self, loop: Loop) -> None:
         """Finish the pending events or put them back, now that `loop` asks for more."""
@@ -62,7 +62,7 @@ class Dispatcher:
                 if len(pending) > 1:
                     self._acks.finish_run(pending)
                 else:
-                    self._acks.finish(pending)
+                    self._acks.finish_one(pending[0])
                 self._last_passed, self._pending = pending[-1]._serial, []
             if self._transaction is not None:
                 self._finish_transaction(self._transaction)
@@ -126,7 +126,7 @@ class Dispatcher:
         buffer = self._buffer
         while await buffer.wait():
             if self._skipping:
-                self._acks.finish((event := buffer.take(),))
+                self._acks.finish_one(event := buffer.take())
                 self._skipping = not event.ends_transaction
             elif self._transaction is not None and (unread := self._unread_transaction()):
                 # Nothing tells us if the task that reads it leaves its loop, so look again.

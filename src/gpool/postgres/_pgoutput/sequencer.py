@@ -137,12 +137,15 @@ class Sequencer:
 
     def _begin(self, frame: bytes) -> None:
         sent, lsn, time, xid = _begin(frame)
-        if self._admit(lsn, frame):
-            self._commit_lsn = lsn
-            self._origin = xid, time + EPOCH if -EPOCH <= time < _END_OF_TIME else None
-            self._age = sent - time
-            self._index = 0
-            self._skip = self._resume[1] if lsn == self._resume[0] else 0
+        if self._commit_lsn is None and self.received <= lsn < self._limit:
+            self.received = lsn  # The usual case of `_admit`, without the call.
+        elif not self._admit(lsn, frame):
+            return
+        self._commit_lsn = lsn
+        self._origin = xid, time + EPOCH if -EPOCH <= time < _END_OF_TIME else None
+        self._age = sent - time
+        self._index = 0
+        self._skip = self._resume[1] if lsn == self._resume[0] else 0
 
     def _commit(self, frame: bytes) -> None:
         lsn, end_lsn = _commit(frame)
