@@ -1,6 +1,6 @@
 """Changes a second through the relay: into JetStream, and into its envelope alone.
 
-Usage: python -m benchmarks.relay [jetstream] [envelope] [--debezium] [--rows N] [--rounds N]
+Usage: python -m benchmarks.relay [jetstream] [envelope] [--debezium] [--replicas N] [--rows N]
 
 Each side takes its turn in each round, and reads the same backlog from a copy of one slot. The
 bare loops get the relay's records ready-made, so they do none of its reading or encoding.
@@ -68,8 +68,13 @@ def copied_slot(dsn: str) -> Iterator[None]:
 
 
 @contextmanager
-def new_stream(url: str, rows: int) -> Iterator[None]:
-    with_jetstream(url, lambda js: js.add_stream(name="shop", subjects=["shop.>"]))
+def new_stream(urls: list[str], rows: int) -> Iterator[None]:
+    url, config = urls[0], {"name": "shop", "subjects": ["shop.>"], "num_replicas": len(urls)}
+    for attempts_left in reversed(range(30)):  # A new cluster takes a moment to form.
+        with suppress(*[nats.errors.Error] * bool(attempts_left)):
+            with_jetstream(url, lambda js: js.add_stream(**config), timeout=1)
+            break
+        time.sleep(0.2)
     yield
     info = with_jetstream(url, lambda js: js.stream_info("shop", "shop.public.changes"))
     assert info.state.subjects == {"shop.public.changes": rows}, info.state
@@ -89,12 +94,12 @@ def envelope(dsn: str, rows: int, kept: list[Any] | None = None) -> float:
         return rows / trio.run(time_relay, dsn, CountingSink(rows, kept=kept))
 
 
-def relay(dsn: str, url: str, rows: int) -> float:
+def relay(dsn: str, urls: list[str], rows: int) -> float:
     async def main() -> float:
-        async with gpool.relay.open_jetstream(url, stream="shop") as sink:
+        async with gpool.relay.open_jetstream(urls[0], stream="shop") as sink:
             return await time_relay(dsn, CountingSink(rows, sink))
 
-    with copied_slot(dsn), new_stream(url, rows):
+    with copied_slot(dsn), new_stream(urls, rows):
         return rows / trio.run(main)
 
 
@@ -122,16 +127,16 @@ async def unanswered(client: Any, messages: list[Any]) -> None:
         await (client if left % 1000 else jetstream).publish(subject, payload, headers=headers)
 
 
-def bare(loop: Any, url: str, records: list[Any]) -> float:
+def bare(loop: Any, urls: list[str], records: list[Any]) -> float:
     messages = [(r.topic, r.value, {"Gpool-Key": r.key.decode()}) for r in records]
 
     async def main() -> float:
-        async with await nats.connect(url) as client:
+        async with await nats.connect(urls[0]) as client:
             started = time.perf_counter()
             await loop(client, messages)
             return time.perf_counter() - started
 
-    with new_stream(url, len(messages)):
+    with new_stream(urls, len(messages)):
         return len(messages) / asyncio.run(main())
 
 
@@ -153,6 +158,7 @@ def main() -> None:
     parser.add_argument("works", nargs="*", default=["jetstream", "envelope"])
     parser.add_argument("--debezium", action="store_true", help="put it beside the envelope")
     parser.add_argument("--rows", type=int, default=50_000, help="a multiple of 100")
+    parser.add_argument("--replicas", type=int, default=1, help="of the stream, each a server")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--smoke", action="store_true", help="only see that each side works")
     options = parser.parse_args()
@@ -165,12 +171,13 @@ def main() -> None:
         write_backlog(dsn, rows, 100)
         print("| Side | Changes a second | gpool's rate over it | Range |\n|---|---|---|---|")
         if "jetstream" in options.works:
-            [server], records = stack.enter_context(run_nats()), list[Any]()
+            urls = [server.url for server in stack.enter_context(run_nats(options.replicas))]
+            records = list[Any]()
             envelope(dsn, rows, records)
             sides: dict[str, Side] = {
-                "The relay, into JetStream": partial(relay, dsn, server.url, rows),
-                "nats-py's `publish_async`": partial(bare, pipelined, server.url, records),
-                "nats-py, unacknowledged": partial(bare, unanswered, server.url, records),
+                "The relay, into JetStream": partial(relay, dsn, urls, rows),
+                "nats-py's `publish_async`": partial(bare, pipelined, urls, records),
+                "nats-py, unacknowledged": partial(bare, unanswered, urls, records),
             }
             compare(sides, rounds)
         if "envelope" in options.works:

@@ -16,9 +16,10 @@ from gpool.cdc import PositionLostError
 from gpool.relay import BrokerError, FencedError, RecordTooLargeError, _jetstream, _nats_client
 from gpool.relay._sink import Record
 
-from ..support.nats import messages
+from ..support.nats import messages, run_nats
 from ..support.proxy import run_proxy
 from ..support.waiting import until
+from .brokers import JetStream
 from .helpers import inserted, relay, relaying
 
 
@@ -53,6 +54,25 @@ async def test_a_stranger_s_write_inside_a_batch_hides_no_gap(jetstream, monkeyp
         await jetstream.do(lambda js: js.publish(f"{jetstream.prefix}.heartbeat", b"{}"))
         assert await sink.start(jetstream.prefix) == "after 100"
     assert done and inserted(await jetstream.records()) == list(range(1, 101))
+
+
+async def test_a_replicated_stream_is_never_asked_for_its_last_id(monkeypatch):
+    """Replicas can disagree on that. A stranger's write must leave no gap even so."""
+
+    async def intrude(client):
+        await client.jetstream().publish(f"{broker.prefix}.heartbeat", b"{}")
+
+    async def headers(js):
+        return {name async for each in messages(js, broker.prefix) for name in each.headers or ()}
+
+    with run_nats(3) as servers:
+        broker, done = JetStream(servers[0]), before_publishing(monkeypatch, 50, intrude)
+        monkeypatch.setattr(_nats_client, "TIMEOUT", 1)  # A cluster that is forming is silent.
+        async with broker.open(replicas=3) as sink:
+            await sink.start(broker.prefix)
+            await sink.write(numbered(broker, range(1, 101)), "after 100")
+        assert done and inserted(await broker.records()) == list(range(1, 101))
+        assert "Nats-Expected-Last-Msg-Id" not in await broker.do(headers)
 
 
 async def test_a_rival_that_starts_inside_a_batch_goes_on_from_there(jetstream, monkeypatch):
@@ -103,7 +123,7 @@ async def test_a_batch_that_timed_out_and_then_arrived_is_not_repeated(jetstream
     process, retries, wait = jetstream.server.process, [], _jetstream.Outage.wait
 
     async def freeze(client):
-        process.send_signal(signal.SIGSTOP)
+        jetstream.server.freeze()
 
     async def thaw(self, reason):
         retries.append(reason)
@@ -126,7 +146,7 @@ async def test_cancelling_does_not_wait_for_a_frozen_server(source, jetstream, m
             await source.caught_up()
 
             async def freeze(client):
-                jetstream.server.process.send_signal(signal.SIGSTOP)
+                jetstream.server.freeze()
 
             done = before_publishing(monkeypatch, 1, freeze)
             source.insert(1, 1)

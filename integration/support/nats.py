@@ -2,13 +2,16 @@
 the relay."""
 
 import asyncio
+import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import nats
@@ -22,6 +25,7 @@ class NatsServer:
     def __init__(self, folder, config):
         self.port = _free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
+        self._monitor_port = _free_port()
         self.name = folder.name
         self.store = folder / "store"
         self.process = None
@@ -34,6 +38,7 @@ class NatsServer:
         self._folder.mkdir(exist_ok=True)
         (self._folder / "config").write_text(
             f'listen: "127.0.0.1:{self.port}"\nserver_name: {self.name}\n'
+            f'http: "127.0.0.1:{self._monitor_port}"\n'
             f'jetstream {{ store_dir: "{self.store}" }}\n{self.config}'
         )
         command = [program, "--config", "config", "--log", "log"]
@@ -43,6 +48,21 @@ class NatsServer:
                 return
             assert self.process.poll() is None, (self._folder / "log").read_text()
             time.sleep(0.01)
+
+    def last_sequence(self):
+        """How far this server's own copy of its one stream goes, whatever the leader says."""
+        with (
+            suppress(OSError, LookupError),
+            closing(HTTPConnection("127.0.0.1", self._monitor_port)) as http,
+        ):
+            http.request("GET", "/jsz?accounts=true&streams=true")
+            [stream] = json.load(http.getresponse())["account_details"][0]["stream_detail"]
+            return stream["state"]["last_seq"]
+        return 0
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)  # Its threads run on for a moment.
 
     def stop(self):
         self.process.terminate()

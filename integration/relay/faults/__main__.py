@@ -92,15 +92,17 @@ class Run:
 
     def _strike_while_busy(self):
         """Return as a large batch is being stored, which is when a fault can do most harm."""
-        start = self._stream(bool, "a leader").state.last_seq + self._rng.randrange(50, 1000)
+        start = self._stream(bool, "a leader").state.last_seq + self._rng.randrange(20, 400)
         run_sql(self._dsn, workload.BURST)
         return self._stream(lambda info: info.state.last_seq > start, "the burst")
 
-    def _round(self, faults):
-        def is_whole(info):
-            return sum(bool(replica.current) for replica in info.cluster.replicas or ()) == 2
+    def _expect_whole_replicas(self):
+        """A replica that has fallen out of step still calls itself current, so ask each."""
+        servers = self._servers.values()
+        end = max(server.last_sequence() for server in servers)
+        self._until(lambda: all(s.last_sequence() >= end for s in servers), "every replica")
 
-        self._stream(is_whole, "three current replicas")
+    def _round(self, faults):
         leader = self._servers[self._strike_while_busy().cluster.leader]
         old = self._relay
         if old.poll() is not None or self._pgbench.poll() is not None:
@@ -128,6 +130,7 @@ class Run:
             if old.returncode != FENCED:
                 raise Violation("the replaced relay stopped with something other than FencedError")
         self.faults.update(faults)
+        self._expect_whole_replicas()
 
     def strike(self):
         workload.create_tables(self._dsn)

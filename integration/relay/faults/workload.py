@@ -8,7 +8,7 @@ from gpool.testing._programs import find_programs
 
 from ...support.servers import run_sql
 
-ACCOUNTS = 5000
+ACCOUNTS = 1000
 TABLES = ("pgbench_accounts", "pgbench_branches", "pgbench_history", "pgbench_tellers", "movers")
 
 # The history has no key, so a repeated insert stays in it. Tellers come with their old rows, so a
@@ -38,16 +38,16 @@ _SCRIPTS = {
     "move@9": """
         BEGIN;
         LOCK movers;
-        INSERT INTO movers SELECT FROM generate_series(1, 10);
+        INSERT INTO movers SELECT FROM generate_series(1, 4);
         UPDATE movers SET id = -id WHERE id > 0;
-        DELETE FROM movers WHERE id IN (SELECT id FROM movers ORDER BY id DESC LIMIT 9);
+        DELETE FROM movers WHERE id IN (SELECT id FROM movers ORDER BY id DESC LIMIT 3);
         END;
     """,
     "truncate@1": "TRUNCATE movers;",
 }
 BURST = """
 LOCK movers;
-INSERT INTO movers SELECT FROM generate_series(1, 400);
+INSERT INTO movers SELECT FROM generate_series(1, 150);
 UPDATE movers SET id = -id WHERE id > 0;
 DELETE FROM movers
 """
@@ -60,7 +60,7 @@ def create_tables(dsn):
 
 
 def start_pgbench(dsn, folder, seed, seconds):
-    command = [find_programs() / "pgbench", "--no-vacuum", "--client=3", "--rate=100"]
+    command = [find_programs() / "pgbench", "--no-vacuum", "--client=3", "--rate=15"]
     for name, script in _SCRIPTS.items():
         (folder / name.partition("@")[0]).write_text(script)
         command.append(f"--file={name}")

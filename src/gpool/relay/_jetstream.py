@@ -5,6 +5,11 @@ is accepted only directly after the message that it expects. Messages that are s
 a *chain*: each expects both the sequence number and the id of the one before. The number alone
 would not do, for if a rival took one place, the message after the refused one would fit again.
 
+A replicated stream gets no such chains. Each replica judges the id by itself, and one that has just
+caught up has the wrong last id. It then refuses every later message in silence, and they are lost
+when it becomes the leader. So there each message expects the number alone, and is acknowledged
+before the next is sent.
+
 A message's id is `gpool1.WRITER.COUNT.ATTEMPT`. `1` is the version, `WRITER` is drawn at each
 start, and `COUNT` numbers that writer's messages. `ATTEMPT` keeps the server from dropping a
 message that is sent again as a duplicate, and a late message of an old chain from continuing a
@@ -168,6 +173,7 @@ class JetStreamSink:
     async def _send(self, records: Sequence[tuple[Record, str]]) -> None:
         """Store the first of `records`, and as many more as suit one chain."""
         chain: list[Message] = []
+        pipelined = len(records) > 1 and not await self._is_replicated()
         attempt, room, limit = next(self._attempts), _CHAIN_BYTES, self._client.max_payload
         for step, (record, progress) in enumerate(records):
             headers = {
@@ -175,7 +181,7 @@ class JetStreamSink:
                 "Nats-Expected-Last-Sequence": str(self._sequence + step),
                 _PROGRESS: progress,
             }
-            if chain:  # Not the first, since a server that restarts may forget the last id.
+            if chain and pipelined:  # Not the first: a server that restarts may forget the last id.
                 headers["Nats-Expected-Last-Msg-Id"] = chain[-1].headers[_ID]
             if record.key is not None:
                 headers[_KEY] = _header_text(record.key)
@@ -190,11 +196,16 @@ class JetStreamSink:
             room -= size
             chain.append(Message(record.topic, payload, headers))
         try:
-            await self._call(self._client.send, chain)
+            await self._call(self._client.send, chain, pipelined)
         except TooLarge as error:
             raise too_large(records[0][0], _LIMITS) from error.__cause__
         self._count += len(chain)
         self._sequence += len(chain)
+
+    async def _is_replicated(self) -> bool:
+        """Ask each time, since replicas can be added to a stream that is in use."""
+        info = await self._call(self._client.describe)
+        return info is None or info.config.num_replicas != 1
 
     def _heartbeat(self) -> Record:
         value = b'{"ts_ms":%d}' % (time.time_ns() // 1_000_000)

@@ -1,7 +1,8 @@
 """The calls that the JetStream sink makes of nats-py. They run on the asyncio thread.
 
-Each ends within a few seconds, and turns the client's errors into `Retry` or into one of ours.
-None remembers how far the relay has come, so one that outlives its cancellation can mislead nobody.
+Each waits a few seconds at most for an answer, and turns the client's errors into `Retry` or into
+one of ours. None remembers how far the relay has come, so one that outlives its cancellation can
+mislead nobody.
 """
 
 import asyncio
@@ -153,26 +154,25 @@ class NatsClient:
                 raise Retry("the stream is missing") from error
         return Message(found.subject or "", found.data or b"", found.headers or {})
 
-    async def send(self, chain: Sequence[Message]) -> None:
+    async def send(self, chain: Sequence[Message], pipelined: bool) -> None:
         """Return once every message is stored, each being accepted only after the one before.
 
-        So the answer to the last speaks for all, and those in the middle need none. The first is
-        answered before the rest go, which spares the server a chain that is bound to fail.
+        The first is answered before the rest go, which spares the server a chain that is bound
+        to fail. In a pipeline the answer to the last speaks for all, so the others need none.
         """
         with self._translating_errors():
             jetstream = await self._jetstream()
-            first, *middle = chain
+            first, *rest = chain
             await jetstream.publish(
                 first.subject, first.payload, stream=self._stream, headers=first.headers
             )
-            if middle:
-                last = middle.pop()
-                async with asyncio.timeout(TIMEOUT):  # A frozen server would block the writes.
-                    for number, (subject, payload, headers) in enumerate(middle, 1):
-                        await self._client.publish(subject, payload, headers=headers)
-                        if number % 50 == 0:  # The server stores these while the next are made.
-                            await asyncio.sleep(0)
-                    try:
-                        await jetstream.publish(last.subject, last.payload, headers=last.headers)
-                    except APIError as error:  # If it recurs, it will be for a first message.
-                        raise Retry(error.description) from error
+            if pipelined:
+                for number, (subject, payload, headers) in enumerate(rest[:-1], 1):
+                    await self._client.publish(subject, payload, headers=headers)
+                    if number % 50 == 0:  # The server stores these while the next are made.
+                        await asyncio.sleep(0)
+            try:
+                for subject, payload, headers in rest[-1:] if pipelined else rest:
+                    await jetstream.publish(subject, payload, headers=headers)
+            except APIError as error:  # If it recurs, it will be for a first message.
+                raise Retry(error.description) from error
