@@ -1,6 +1,8 @@
 """Whole schemas, outboxes, and warnings of what changes behind a stream's back."""
 
+import psycopg
 import pytest
+import trio
 from psycopg.conninfo import make_conninfo
 
 from gpool.cdc import Op, PublicationWarning, ReplicaIdentityError, ServerConfigError
@@ -67,3 +69,18 @@ async def test_an_outbox_needs_no_table(source):
         source.sql("INSERT INTO items VALUES (1); SELECT pg_logical_emit_message(true, 'a', 'b')")
         [event] = await take(stream, 1)
     assert (event.op, event.prefix, event.content) == (Op.MESSAGE, "a", b"b")
+
+
+@pytest.mark.postgres(16)  # Earlier versions do not open the tables that they list.
+@pytest.mark.parametrize("call", ["verify_table", "add_tables"])
+async def test_a_table_dropped_while_the_publication_is_listed_fails_nothing(source, call):
+    source.sql("CREATE TABLE doomed (id int PRIMARY KEY)")
+    waiting = "SELECT FROM pg_locks WHERE NOT granted AND relation = 'doomed'::regclass"
+    async with source.subscriber(tables=["items", "doomed"]) as subscriber:
+        with psycopg.connect(source.dsn) as migration:
+            migration.execute("DROP TABLE doomed")
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(getattr(subscriber, call), "items")
+                await until(lambda: source.sql(waiting))
+                migration.commit()
+        assert subscriber.tables == ["public.items"]

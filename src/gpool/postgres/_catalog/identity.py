@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ...cdc import ReplicaIdentityError
 from .._wire.link import Link
-from .queries import query, version_of
+from .queries import query_tables, version_of
 
 # One row for each published table, and for each partition that stores its rows.
 _IDENTITIES = """
@@ -78,7 +78,8 @@ class Problems:
 
 
 async def find_problems(link: Link, publication: str) -> Problems:
-    tables = {row[1]: _Identity(*row) for row in await query(link, _IDENTITIES, publication)}
+    rows = await query_tables(link, _IDENTITIES, publication)
+    tables = {row[1]: _Identity(*row) for row in rows}
     problems, version = Problems(), version_of(link)
     for oid, table in tables.items():
         root = tables[table.root]

@@ -17,7 +17,7 @@ from .._sql import oneshot
 from .._sql.names import TableName, quote
 from .._wire.link import Link
 from . import identity
-from .queries import query, quote_stored, require_version
+from .queries import query, query_tables, quote_stored, require_version
 
 OPERATIONS = ("insert", "update", "delete", "truncate")
 
@@ -96,7 +96,7 @@ class Relatives(NamedTuple):
 
 
 async def published(link: Link, name: str) -> Published:
-    rows = await query(link, _PUBLISHED, name)
+    rows = await query_tables(link, _PUBLISHED, name)
     visible = {table: TableName(schema, table) for _, schema, table, on_path in rows if on_path}
     return Published({TableName(schema, table): oid for oid, schema, table, _ in rows}, visible)
 

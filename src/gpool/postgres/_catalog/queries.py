@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from psycopg import pq
+from psycopg import errors, pq
 from psycopg.adapt import Transformer
 
 from ...cdc import ServerConfigError
-from .._wire.link import Link
+from .._wire.link import IDLE, Link
+
+_TRIES = 5
 
 
 async def query(link: Link, sql: str, *values: str) -> list[tuple[Any, ...]]:
@@ -20,6 +22,21 @@ async def query(link: Link, sql: str, *values: str) -> list[tuple[Any, ...]]:
     transformer = Transformer()
     transformer.set_pgresult(result)
     return transformer.load_rows(0, result.ntuples, tuple)
+
+
+async def query_tables(link: Link, sql: str, *args: str) -> list[tuple[Any, ...]]:
+    """Like `query`, for one that asks the server's functions for a publication's tables.
+
+    They list the tables and then open each, and fail if one was dropped in between.
+    """
+    nested = link.pgconn.transaction_status != IDLE
+    for _ in range(_TRIES - 1):
+        try:
+            return await query(link, "SAVEPOINT listing; " * nested + sql, *args)
+        except errors.InternalError_:
+            if nested:
+                await query(link, "ROLLBACK TO listing")
+    return await query(link, sql, *args)
 
 
 def literal(link: Link, value: str) -> str:

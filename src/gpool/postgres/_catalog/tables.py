@@ -8,7 +8,7 @@ from ...cdc._event import Subject
 from .._pgoutput.facts import Type
 from .._sql.names import TableName
 from .._wire.link import Link
-from .queries import array, query, quote_stored, version_of
+from .queries import array, query, query_tables, quote_stored, version_of
 
 # A type's name has its schema unless it is built in, whatever the session's search path.
 _TYPE_NAME = """
@@ -87,7 +87,9 @@ async def describe(
     tables = []
     # Before 18 the stream never has generated columns, whatever the view lists.
     generated = str(version_of(link) >= 18)
-    rows = await query(link, _TABLES, generated, publication, array(only or ()), str(only is None))
+    rows = await query_tables(
+        link, _TABLES, generated, publication, array(only or ()), str(only is None)
+    )
     for oid, schema, table, partitioned, row_filter, described, key, leaves in rows:
         found = {number: rest for number, *rest in described or ()}
         partial = not found.keys() >= set(key or ())

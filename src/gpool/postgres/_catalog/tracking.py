@@ -136,7 +136,8 @@ async def catch_up(link: Link, oids: Collection[int] | None) -> bool:
     call = f"SELECT gpool_tracking.catch_up({_oids(oids)})"
     try:
         await query(link, f"BEGIN ISOLATION LEVEL READ COMMITTED; {call}; COMMIT")
-    except errors.LockNotAvailable:  # A migration is under way.
+    except (errors.LockNotAvailable, errors.DeadlockDetected, errors.UniqueViolation):
+        # A migration is under way.
         await query(link, "ROLLBACK")
         return False
     except errors.ReadOnlySqlTransaction as error:

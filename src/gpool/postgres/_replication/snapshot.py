@@ -114,8 +114,11 @@ class Snapshot:
                 await snapshot._lock(table)
         # A table that was rewritten after the snapshot reads as empty, and publications ignore
         # snapshots too. So see that nothing changed before the locks were granted.
-        if await tables.describe(link, config.publication, only) != wanted:
-            raise StartOver
+        try:
+            if await tables.describe(link, config.publication, only) != wanted:
+                raise StartOver
+        except errors.InternalError_:  # Another published table was dropped meanwhile.
+            raise StartOver from None
         # The rows must come in the shape that the consumer was last told of. And the snapshot has
         # waited only for writers older than itself, who may still use a renamed enum label.
         if config.schema_changes and await tracking.last_announced(link, only) != announced:
