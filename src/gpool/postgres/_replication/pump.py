@@ -170,8 +170,8 @@ class Pump:
         slot = f"{self._config.slot[:40]}_load_{secrets.token_hex(8)}"
         connection = await ReplicationConnection.open(self._connection.connector, self._config.slot)
         try:
-            with connection.expecting_answers():
-                published = await publications.published(connection.link, self._config.publication)
+            # This has no time limit, since it can wait for a long migration's lock.
+            published = await publications.published(connection.link, self._config.publication)
             wanted = self._loads.take_up(published)
             async with giving_way(connection, self._config):
                 snapshot = await Snapshot.take(connection, self._config, slot, wanted)
