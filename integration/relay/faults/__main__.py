@@ -74,7 +74,7 @@ class Run:
                 raise Violation(f"the relay stopped by itself, with status {self._relay.poll()}")
             if time.monotonic() > deadline:
                 raise Violation(f"waited {PATIENCE} s for {what}")
-            time.sleep(0.02)
+            time.sleep(0.15)  # Each look is a new connection, which takes CPU from the relay.
         return value
 
     def _stream(self, condition, what):
