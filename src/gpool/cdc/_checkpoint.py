@@ -14,7 +14,7 @@ import zlib
 from typing import NamedTuple, Protocol
 
 from .._errors import InvalidConfigError
-from ._position import At, Position
+from ._position import At, Position, position_text
 
 _VERSION = re.compile(r"gpool([0-9]{1,4}):")
 _FORMAT = re.compile(r"(gpool1:([a-z0-9]*):(.{26}):([\w.-]*)):([0-9a-f]{8})", re.ASCII)
@@ -27,7 +27,7 @@ class Checkpoint(NamedTuple):
     history: str = ""
 
     def __str__(self) -> str:
-        body = f"gpool1:{self.vendor}:{Position(*self.at)}:{self.history}"
+        body = f"gpool1:{self.vendor}:{position_text(*self.at)}:{self.history}"
         return f"{body}:{zlib.crc32(body.encode()):08x}"
 
     @classmethod

@@ -63,4 +63,8 @@ class Position:
         return cls(found[1], int(found[2], 16))
 
     def __str__(self) -> str:
-        return f"{self.lsn >> 32:08X}/{self.lsn & 0xFFFF_FFFF:08X}:{self.index:08X}"
+        return position_text(self.lsn, self.index)
+
+
+def position_text(lsn: int, index: int) -> str:
+    return f"{lsn >> 32:08X}/{lsn & 0xFFFF_FFFF:08X}:{index:08X}"

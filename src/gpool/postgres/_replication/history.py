@@ -12,6 +12,7 @@ origin also records when the server was started: one run of one server has only 
 
 import hashlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import psycopg
@@ -93,17 +94,16 @@ class History:
 
     def origin(self, at: At, hold: Hold = NO_HOLD) -> Origin:
         needed = _bytes_needed(at)
-        timeline = max(
-            number for number, start in self.timelines.items() if start < needed or not start
-        )
-        start, started = self.timelines[timeline], self.started if self.is_standby else 0
+        for timeline in reversed(self.timelines):
+            if (start := self.timelines[timeline]) < needed or not start:
+                break
+        started = self.started if self.is_standby else 0
         return Origin(
             self.system_id, self.database, self.slot, timeline, start, started, self.tracking, hold
         )
 
     def checkpoint(self, at: At, hold: Hold, /) -> Checkpoint:
-        numbers = [*self.origin(at)[:-1], hold.lsn, *hold.tables]
-        return Checkpoint(at, _VENDOR, ".".join(f"{number:x}" for number in numbers))
+        return Checkpoint(at, _VENDOR, _origin_text(self.origin(at, hold)))
 
     def check_continues(self, at: At, origin: Origin | None) -> None:
         """Raise unless a stream can go on from `at` here. A bare position has no `origin`."""
@@ -135,6 +135,12 @@ class History:
             or (ends and _bytes_needed(at) > ends[0])
         ):
             raise _lost(f"the server's history parted from the one read, before {LSN(at[0])}")
+
+
+@lru_cache(maxsize=64)  # Nearly all of a stream's events have one origin.
+def _origin_text(origin: Origin) -> str:
+    numbers = [*origin[:-1], origin.hold.lsn, *origin.hold.tables]
+    return ".".join(f"{number:x}" for number in numbers)
 
 
 def _bytes_needed(at: At) -> int:
