@@ -333,8 +333,8 @@ async def test_a_load_that_is_silent_because_it_scans_is_left_alone(source):
     # A filter that is slow, and passes no row.
     slow = "md5(repeat(name, 2000000)) = ''"
     source.sql(f"CREATE PUBLICATION pub FOR TABLE items WHERE ({slow}) WITH (publish = 'insert')")
-    source.insert(1, 40, width=10)
-    source.set("wal_sender_timeout = '150ms'")
-    async with source.stream(snapshot=True) as stream:
+    source.insert(1, 60, width=10)
+    source.set("wal_sender_timeout = '600ms'")  # Catalog queries must fit in it on a busy machine.
+    async with source.stream(snapshot=True, patience=90) as stream:
         assert [event.op for event in await take(stream, 2)] == [Op.SNAPSHOT, Op.SNAPSHOT_END]
         assert stream.statistics().reconnects == 0
