@@ -59,6 +59,7 @@ class PostgresSession(Session):
             link, self.converter, self.cache, self.effects, self.transactions, self.catch_up
         )
         self.run = self.statements.run
+        self.send_early = self.statements.send_early  # type: ignore[method-assign,assignment]
         self.may_share: bool | None = None  # With `None`, `get_ready_to_share` must come first.
         self._config = config
 
@@ -79,9 +80,6 @@ class PostgresSession(Session):
 
     def render(self, sql: object) -> str:
         return sqltext.render(sql, self.converter)
-
-    def send_early(self, sql: str, args: tuple[Any, ...]) -> None:
-        self.statements.send_early(sql, args[0], args[1])
 
     @property
     def sent_early(self) -> bool:

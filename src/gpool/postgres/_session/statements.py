@@ -96,12 +96,13 @@ class Statements:
         begun, *rest = await self._link.collect()
         return begun if begun.status == FATAL_ERROR else rest[-1]
 
-    def send_early(self, sql: str, args: Any, prepare: bool) -> None:
+    def send_early(self, sql: str, call: tuple[Any, ...]) -> None:
         """Send a prepared statement with plain arguments. All else is left to `run`.
 
-        This runs in the task that releases the connection, which is no place for a wait, an
-        error, or the user's own dumpers.
+        `call` holds the rest of `run`'s arguments. This runs in the task that releases the
+        connection, which is no place for a wait, an error, or the user's own dumpers.
         """
+        args, prepare, _, _ = call
         try:
             if type(args) is not tuple:
                 if type(args) is not dict:
