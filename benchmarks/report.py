@@ -100,7 +100,7 @@ def _chart(results: Results) -> None:
         axes.text(0.05, at, f"{ratio:.2f}", va="center", fontweight="bold")
     axes.set_yticks(range(len(bars)), [label for label, *_ in bars], fontsize=8)
     axes.axvline(1, color="#333", linewidth=0.7, linestyle=":", label="the peer")
-    axes.set_xlabel("gpool's rate over the peer's: the median, and the range of the rounds")
+    axes.set_xlabel("gpool's rate over the peer's: median and range")
     axes.invert_yaxis()
     axes.legend()
     figure.savefig(DOCS / "performance.png", dpi=110)
