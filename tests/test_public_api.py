@@ -60,6 +60,8 @@ def describe_member(cls, owner, name):
     if not isinstance(value, staticmethod | classmethod) and not inspect.isfunction(value):
         return [name]
     function = getattr(cls, name)
+    if function.__module__.startswith("sqlalchemy"):  # A copy, whose signature is SQLAlchemy's.
+        return []
     if function.__name__ != name:  # A protocol's overloads, which have no implementation.
         key = SimpleNamespace(__module__=owner.__module__, __qualname__=f"{owner.__name__}.{name}")
         return [describe_function(name, each) for each in typing.get_overloads(key)]
