@@ -33,7 +33,7 @@ import trio
 
 import gpool
 import gpool.postgres
-from gpool._registry import _factories
+from gpool._opening.registry import _factories
 
 ROOT = Path(__file__).parent.parent
 FENCE = re.compile(

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 import gpool
-from gpool import _registry
+from gpool._opening import registry as _registry
 
 
 class Member:

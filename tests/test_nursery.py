@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from gpool._nursery import open_background
+from gpool._util.nursery import open_background
 
 
 async def test_the_bodys_error_keeps_its_cause_and_context():

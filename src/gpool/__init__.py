@@ -1,9 +1,9 @@
 """PostgreSQL connection pooling and change data capture for trio."""
 
-from ._batch import Batch
-from ._cluster import open_cluster
-from ._engine import DEFAULT, Engine, open_engine
-from ._errors import (
+from importlib import import_module as _import_module
+
+from ._api.batch import Batch
+from ._api.errors import (
     CommitUnknownError,
     ConnectError,
     ConnectionReleasedError,
@@ -20,7 +20,7 @@ from ._errors import (
     TransactionClosedError,
     VendorNotRegisteredError,
 )
-from ._instrument import (
+from ._api.instrument import (
     Acquired,
     ConnectFailed,
     ConnectionClosed,
@@ -35,7 +35,7 @@ from ._instrument import (
     StreamReconnected,
     TransactionFinished,
 )
-from ._interfaces import (
+from ._api.interfaces import (
     Acquisition,
     Batcher,
     BulkCopier,
@@ -47,11 +47,13 @@ from ._interfaces import (
     Rows,
     Transaction,
 )
-from ._notification import Notification, NotificationGap
-from ._open import open_pool, open_subscriber
-from ._registry import register_pool, register_subscriber
+from ._api.notification import Notification, NotificationGap
+from ._api.statistics import LeaseInfo, PoolRates, PoolStatistics
+from ._opening.cluster import open_cluster
+from ._opening.engine import DEFAULT, Engine, open_engine
+from ._opening.functions import open_pool, open_subscriber
+from ._opening.registry import register_pool, register_subscriber
 from ._rows import Result, Row
-from ._statistics import LeaseInfo, PoolRates, PoolStatistics
 
 __all__ = [
     "DEFAULT",
@@ -111,12 +113,15 @@ __all__ = [
 ]
 
 
-def _load_relay(name: str) -> object:
-    """Let `gpool.relay` be used after a plain `import gpool`, which does not load it."""
-    if name != "relay":
+_SUBPACKAGES = ("cdc", "dbapi", "postgres", "relay", "sqlalchemy", "testing")
+
+
+def _import_subpackage(name: str) -> object:
+    """Let `gpool.cdc` and its like be used after a plain `import gpool`, which loads none."""
+    if name not in _SUBPACKAGES:
         raise AttributeError(f"module 'gpool' has no attribute {name!r}")
-    return __import__("gpool.relay").relay
+    return _import_module(f"gpool.{name}")
 
 
 # Assigned where type checkers do not look, since it would make them accept any name.
-globals()["__getattr__"] = _load_relay
+globals()["__getattr__"] = _import_subpackage

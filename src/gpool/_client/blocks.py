@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from trio.lowlevel import enable_ki_protection
 
-from .._misuse import AsyncWithOnly, already_entered
+from .._util.misuse import AsyncWithOnly, already_entered
 from .lease import Lease
 from .runner import Runner
 from .session import S

@@ -5,8 +5,8 @@ from typing import Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .._api.statistics import LeaseInfo, PoolStatistics
 from .._pooling.lender import Lender
-from .._statistics import LeaseInfo, PoolStatistics
 
 
 class PoolControls:

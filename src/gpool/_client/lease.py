@@ -19,7 +19,7 @@ from typing import Any, Generic, Self, TypeVar
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, current_task, enable_ki_protection
 
-from .._errors import ConnectionReleasedError
+from .._api.errors import ConnectionReleasedError
 from .._pooling.connection import PooledConnection
 from .._pooling.connection_set import PATIENCE
 from .._pooling.instruments import Instruments

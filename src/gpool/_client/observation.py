@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._instrument import StatementFinished, StatementStarted
+from .._api.instrument import StatementFinished, StatementStarted
 from .._pooling.instruments import Instruments
 
 T = TypeVar("T")

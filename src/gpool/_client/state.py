@@ -28,7 +28,7 @@ import enum
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from .._errors import TransactionAbortedError, TransactionClosedError
+from .._api.errors import TransactionAbortedError, TransactionClosedError
 
 
 @dataclass(eq=False, slots=True)

@@ -11,9 +11,9 @@ from typing import Generic, Self, TypeVar
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
-from .._errors import RowsClosedError, TransactionClosedError
-from .._misuse import AsyncWithOnly
-from .._nursery import without_cancellations
+from .._api.errors import RowsClosedError, TransactionClosedError
+from .._util.misuse import AsyncWithOnly
+from .._util.nursery import without_cancellations
 from .lease import Lease
 from .observation import Finish, observe
 from .runner import Runner

@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 import trio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
-from .._errors import CommitUnknownError, TransactionAbortedError
-from .._instrument import TransactionFinished
+from .._api.errors import CommitUnknownError, TransactionAbortedError
+from .._api.instrument import TransactionFinished
 from .lease import Lease
 from .session import S
 from .state import Level

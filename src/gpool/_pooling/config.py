@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from .. import _options
-from .._errors import InvalidConfigError
-from .._instrument import Instrument
-from .._observers import check_instruments
+from .._api.errors import InvalidConfigError
+from .._api.instrument import Instrument
+from .._util import checks
+from .._util.observers import check_instruments
 
 
 class CoreOptions(TypedDict, total=False):
@@ -33,9 +33,9 @@ class Config:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         def seconds(name: str, default: float | None, zero: bool = False) -> float:
-            return _options.seconds(name, options.get(name, default), zero=zero)
+            return checks.seconds(name, options.get(name, default), zero=zero)
 
-        least = _options.count("min_conns", options.get("min_conns", 0))
+        least = checks.count("min_conns", options.get("min_conns", 0))
         usual = min(max(os.cpu_count() or 1, 4), 20)
         self.resize(options.get("max_conns", max(usual, least)), least)
         self.max_conn_lifetime = seconds("max_conn_lifetime", 3600)
@@ -48,15 +48,15 @@ class Config:
         self.leak_threshold = seconds("leak_threshold", None)
         self.close_timeout = seconds("close_timeout", 5, zero=True)
         waiting, name = options.get("max_waiting"), options.get("name")
-        self.max_waiting = math.inf if waiting is None else _options.count("max_waiting", waiting)
-        self.lazy = _options.flag("lazy", options.get("lazy", False))
-        self.name = None if name is None else _options.text("name", name)
+        self.max_waiting = math.inf if waiting is None else checks.count("max_waiting", waiting)
+        self.lazy = checks.flag("lazy", options.get("lazy", False))
+        self.name = None if name is None else checks.text("name", name)
         self.label = "the pool" if name is None else f"pool {name!r}"
         self.instruments = check_instruments(options.get("instruments", ()))
 
     def resize(self, max_conns: object, min_conns: object) -> None:
-        most = _options.count("max_conns", max_conns, least=1)
-        least = _options.count("min_conns", min_conns)
+        most = checks.count("max_conns", max_conns, least=1)
+        least = checks.count("min_conns", min_conns)
         if least > most:
             raise InvalidConfigError(f"min_conns ({least}) must not exceed max_conns ({most})")
         self.max_conns, self.min_conns = most, least

@@ -5,7 +5,7 @@ from typing import Generic, Literal, Protocol, TypeVar
 
 import trio
 
-from .._statistics import LeaseInfo
+from .._api.statistics import LeaseInfo
 
 CloseReason = Literal["expired", "unhealthy", "evicted", "pool closed"]
 

@@ -23,14 +23,14 @@ from typing import Generic
 
 import trio
 
-from .._errors import ConnectError, PoolDeadlockError
-from .._instrument import ConnectFailed, ConnectionClosed, ConnectionOpened
-from .._nursery import Background
+from .._api.errors import ConnectError, PoolDeadlockError
+from .._api.instrument import ConnectFailed, ConnectionClosed, ConnectionOpened
+from .._util.nursery import Background
 from .config import Config
 from .connection import C, Cleanup, CloseReason, PooledConnection
 from .instruments import Instruments
 from .leases import Leases
-from .timing import Alarm, Backoff
+from .timing import Alarm, ConnectAttempts
 from .waiters import Failure, Waiters
 
 # How long waiters count on a connection that is being pinged or cleaned. Past that its
@@ -48,7 +48,7 @@ class ConnectionSet(Generic[C]):
         self.config = config
         self.now = trio.lowlevel.current_clock().current_time
         self.alarm = Alarm()
-        self.backoff = Backoff()
+        self.attempts = ConnectAttempts()
         self.waiters = Waiters()
         self.leases: Leases[C] = Leases(config.leak_threshold, self.alarm)
         self.instruments = Instruments(config, background)
@@ -83,8 +83,8 @@ class ConnectionSet(Generic[C]):
         self.balance()
         while self.counts["opened"] < self._first_fill:
             await self.changed.park()
-            if self.backoff.error is not None:
-                raise self.backoff.error
+            if self.attempts.error is not None:
+                raise self.attempts.error
         self._first_fill = 0
 
     def pop_ready(self, now: float) -> PooledConnection[C] | None:
@@ -167,10 +167,10 @@ class ConnectionSet(Generic[C]):
             self.alarm.set(next(iter(self._expected.values())))
         short = max(self.config.min_conns, self._first_fill) - len(self.live)
         wanted = min(max(unserved, short) - len(self._opening), self.config.max_conns - self.size)
-        if wanted > 0 and (self.backoff.error or not self.live):
+        if wanted > 0 and (self.attempts.error or not self.live):
             # One attempt at a time, until the server is known to answer.
             wanted = 0 if self._opening else 1
-            if now < (due := self.backoff.next_attempt(callers_wait=unserved > 0)):
+            if now < (due := self.attempts.next_attempt(callers_wait=unserved > 0)):
                 self.alarm.set(due)
                 return
         for _ in range(wanted):
@@ -247,7 +247,7 @@ class ConnectionSet(Generic[C]):
         except Exception as error:
             failure = error
         except KeyboardInterrupt:
-            self.backoff.interrupted(self.now())
+            self.attempts.interrupted(self.now())
             raise
         finally:  # Also after Ctrl-C in a hook, or closing the pool would wait for ever.
             self._opening.remove(scope)
@@ -266,7 +266,7 @@ class ConnectionSet(Generic[C]):
         pooled.evicted = evicted
         self.live.add(pooled)
         self.counts["opened"] += 1
-        self.backoff.succeeded()
+        self.attempts.succeeded()
         self.alarm.set(pooled.expires_at)
         self.instruments.report(
             "connection_opened",
@@ -279,7 +279,7 @@ class ConnectionSet(Generic[C]):
     def _failed_to_open(self, error: Exception, started: float) -> None:
         now = self.now()
         self.counts["connect errors"] += 1
-        self.backoff.failed(error, now)
+        self.attempts.failed(error, now)
         if not self.live and not self._opening:
             self.waiters.fail_all(error)
         elif not isinstance(error, ConnectError):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Hashable
 
-from .._nursery import Background
-from .._observers import Observers
+from .._util.nursery import Background
+from .._util.observers import Observers
 from .config import Config
 
 

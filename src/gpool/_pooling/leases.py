@@ -6,7 +6,7 @@ from typing import Generic
 
 from trio.lowlevel import Task
 
-from .._statistics import LeaseInfo
+from .._api.statistics import LeaseInfo
 from .connection import C, Holder, PooledConnection
 from .timing import Alarm
 

@@ -8,11 +8,11 @@ from typing import Generic
 import trio
 from trio.lowlevel import current_task, enable_ki_protection, wait_task_rescheduled
 
-from .._errors import PoolClosedError, PoolTimeoutError, TooManyWaitersError
-from .._fork import ForkGuard
-from .._instrument import Acquired, Released
-from .._nursery import Background, open_background
-from .._statistics import PoolStatistics
+from .._api.errors import PoolClosedError, PoolTimeoutError, TooManyWaitersError
+from .._api.instrument import Acquired, Released
+from .._api.statistics import PoolStatistics
+from .._util.fork import ForkGuard
+from .._util.nursery import Background, open_background
 from .config import Config
 from .connection import C, CloseReason, PooledConnection
 from .connection_set import PATIENCE, Connect, ConnectionSet
@@ -122,7 +122,7 @@ class Lender(Generic[C]):
             )
 
     def _timeout_error(self) -> PoolTimeoutError:
-        config, lent, error = self.config, len(self.leases.lent), self.connections.backoff.error
+        config, lent, error = self.config, len(self.leases.lent), self.connections.attempts.error
         if lent >= config.max_conns:
             why = f"it is full, with all {lent} connections (max_conns) held by"
         elif error is not None:

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NoReturn
 
-from .._errors import LeaseWarning
+from .._api.errors import LeaseWarning
 from .connection_set import ConnectionSet
 
 

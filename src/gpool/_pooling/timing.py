@@ -1,9 +1,10 @@
 """When the maintainer wakes, and when connecting is tried again."""
 
 import math
-import random
 
 import trio
+
+from .._util.backoff import Backoff
 
 
 class Alarm:
@@ -23,30 +24,29 @@ class Alarm:
         self._scope, self._deadline = trio.CancelScope(), math.inf
 
 
-class Backoff:
-    """Spaces out attempts while they fail, with jitter so that processes do not move in step."""
+class ConnectAttempts:
+    """Remembers why connecting last failed, and says when to try again."""
 
     def __init__(self) -> None:
         self.error: Exception | None = None
-        self._failed_at = -math.inf
-        self._pause = 0.0
-        self._jitter = 1.0
+        # Waiting callers get the verdict of a fresh attempt, so for them the pause stays short.
+        self._backoff, self._short_backoff = Backoff(0.05, 15), Backoff(0.05, 1)
+        self._due = self._due_for_callers = -math.inf
 
     def failed(self, error: Exception, now: float) -> None:
         self.error = error
-        self._failed_at = now
-        self._pause = min(max(self._pause * 2, 0.05), 15)
-        self._jitter = random.uniform(0.5, 1)
+        self._due = now + self._backoff.next_pause()
+        self._due_for_callers = now + self._short_backoff.next_pause()
 
     def interrupted(self, now: float) -> None:
         """Ctrl-C ended an attempt. The next must not block in the same hook straight away."""
-        self._failed_at, self._pause, self._jitter = now, 1.0, 1.0
+        self._due = self._due_for_callers = now + 1
 
     def succeeded(self) -> None:
         self.error = None
-        self._pause = 0.0
+        self._backoff.reset()
+        self._short_backoff.reset()
+        self._due = self._due_for_callers = -math.inf
 
     def next_attempt(self, callers_wait: bool) -> float:
-        # Callers get the verdict of a fresh attempt, so for them the pause stays short.
-        pause = min(self._pause, 1.0) if callers_wait else self._pause
-        return self._failed_at + pause * self._jitter
+        return min(self._due, self._due_for_callers) if callers_wait else self._due

@@ -13,7 +13,7 @@ import outcome
 import trio
 from trio.lowlevel import Task
 
-from .._errors import Error
+from .._api.errors import Error
 from .connection import PooledConnection
 
 # Called with the connection as it is handed over, a tick before its waiter runs. Must not raise.

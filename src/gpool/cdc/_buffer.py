@@ -20,7 +20,7 @@ from typing import NoReturn
 import trio
 from trio.lowlevel import checkpoint
 
-from .._fork import ForkGuard
+from .._util.fork import ForkGuard
 from ._acks import AckTracker
 from ._errors import SubscriberClosedError
 from ._event import Event, Op

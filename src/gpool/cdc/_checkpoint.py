@@ -13,7 +13,7 @@ import re
 import zlib
 from typing import NamedTuple, Protocol
 
-from .._errors import InvalidConfigError
+from .._api.errors import InvalidConfigError
 from ._position import At, Position, position_text
 
 _VERSION = re.compile(r"gpool([0-9]{1,4}):")

@@ -2,7 +2,7 @@
 
 import trio
 
-from .._errors import Error, InvalidConfigError
+from .._api.errors import Error, InvalidConfigError
 
 
 class NoTablesError(InvalidConfigError):

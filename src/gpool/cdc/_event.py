@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from .._errors import InvalidConfigError
+from .._api.errors import InvalidConfigError
 from ._checkpoint import Checkpoint, Stamp
 from ._json import plain
 from ._position import LSN, NOWHERE, At, Position

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from .._errors import InvalidConfigError
+from .._api.errors import InvalidConfigError
 
 # A position as a plain (lsn, index), which is what the hot paths pass around.
 At = tuple[int, int]

@@ -7,8 +7,8 @@ from typing import Generic, Protocol, TypeVar
 
 from trio.lowlevel import checkpoint
 
-from .. import _options
-from .._errors import InvalidConfigError
+from .._api.errors import InvalidConfigError
+from .._util import checks
 from ._buffer import EventBuffer
 from ._dispatcher import Dispatcher
 from ._errors import NoTablesError
@@ -51,8 +51,8 @@ class BufferedStream(CheckpointStream):
     def batches(
         self, max_size: int | None = None, max_wait: float | None = 0
     ) -> AsyncIterator[list[Event]]:
-        limit = math.inf if max_size is None else _options.count("max_size", max_size, least=1)
-        wait = _options.seconds("max_wait", max_wait, zero=True)
+        limit = math.inf if max_size is None else checks.count("max_size", max_size, least=1)
+        wait = checks.seconds("max_wait", max_wait, zero=True)
         if limit == wait == math.inf:
             raise InvalidConfigError("a batch would never end: set max_size or max_wait")
         return _GroupLoop(self._dispatcher, partial(self._dispatcher.next_batch, limit, wait))

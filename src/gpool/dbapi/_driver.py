@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import trio
 
-from .._errors import CommitUnknownError, ConnectError, Error, TransactionAbortedError
+from .._api.errors import CommitUnknownError, ConnectError, Error, TransactionAbortedError
 from ._cursors import Answer, Arguments, Cursors
 from ._reader import Reader, Values, column_names
 from ._sqltext import QUERIES, WRITES, first_word, is_whole_rollback, only_reads

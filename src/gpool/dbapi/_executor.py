@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeVar, TypeVarTuple, get_args, overload
 
 from trio.lowlevel import enable_ki_protection
 
-from .. import _client, _options, _rows
+from .. import _client, _rows
+from .._api.interfaces import Rows
 from .._client import Lease, RowStream, Runner, TransactionBlock
-from .._interfaces import Rows
 from .._rows import Row, check_into
+from .._util import checks
 from ._cursors import Answer, Arguments
 from ._driver import Modes
 from ._operations import QuerySource, executemany, make_rows
@@ -128,9 +129,9 @@ class Executor:
         """
         level = None if isolation is None else str(isolation).lower().replace("_", " ")
         if level is not None:
-            _options.reject_unknown([level], get_args(Isolation), "isolation")
+            checks.reject_unknown([level], get_args(Isolation), "isolation")
         if read_only is not None:
-            _options.flag("read_only", read_only)
+            checks.flag("read_only", read_only)
         return TransactionBlock(self._runner, Modes(level, read_only), Transaction)
 
 

@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
-from .._errors import ConnectError, Error, InvalidConfigError
+from .._api.errors import ConnectError, Error, InvalidConfigError
 from ._driver import Driver, Modes, Stopped
 from ._options import DbapiOptions, ThreadConfig
 from ._pool import Pool, open_threads

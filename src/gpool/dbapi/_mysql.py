@@ -17,7 +17,7 @@ from contextlib import AbstractAsyncContextManager, closing, contextmanager, sup
 from functools import partial
 from typing import Any
 
-from .. import _errors
+from .._api import errors as _errors
 from ._cursors import Answer
 from ._driver import Driver, Modes, Stopped
 from ._mysql_url import Target, parse

@@ -6,8 +6,8 @@ import ssl
 from dataclasses import dataclass, field
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from .. import _options
-from .._errors import InvalidConfigError
+from .._api.errors import InvalidConfigError
+from .._util import checks
 
 _FORM = "mysql://user:password@host:port/database"
 _ESCAPE = "in a user name or password, write / as %2F, ? as %3F, # as %23, [ as %5B and ] as %5D"
@@ -79,7 +79,7 @@ def _read_parameters(query: str) -> dict[str, str]:
                 f"unknown URL parameter {name!r}; TLS is set by ssl-mode ({', '.join(_MODES)}), "
                 "ssl-ca, ssl-cert and ssl-key"
             )
-        _options.reject_unknown([name], _PARAMETERS, "URL parameter")
+        checks.reject_unknown([name], _PARAMETERS, "URL parameter")
         if name in given or not value:
             raise InvalidConfigError(f"the URL parameter {name!r} must have one value")
         given[name] = value
@@ -90,7 +90,7 @@ def _read_mode(given: dict[str, str]) -> str:
     mode = given.get("ssl-mode", "").lower().replace("_", "-")
     mode = _LIBPQ_MODES.get(mode, mode)
     if mode:
-        _options.reject_unknown([mode], _MODES, "ssl-mode")
+        checks.reject_unknown([mode], _MODES, "ssl-mode")
     files = [name for name in ("ssl-ca", "ssl-cert", "ssl-key") if name in given]
     if mode == "disabled" and files:
         raise InvalidConfigError(f"{files[0]} has no use with ssl-mode=disabled")

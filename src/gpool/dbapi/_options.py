@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, Required
 
-from .. import _options
-from .._errors import InvalidConfigError
+from .._api.errors import InvalidConfigError
 from .._pooling.config import Config, CoreOptions
+from .._util import checks
 from ._executor import Connection
 
 
@@ -41,11 +41,9 @@ class ThreadConfig(Config):
     def __init__(self, options: Mapping[str, Any], known: Collection[str]) -> None:
         if "settings" in options:
             raise InvalidConfigError("settings is PostgreSQL's: run your SQL in after_connect")
-        _options.reject_unknown(options, known)
+        checks.reject_unknown(options, known)
         super().__init__(options)
         reset = options.get("reset_query")
-        self.reset_query = None if reset is None else _options.text("reset_query", reset)
-        self.after_connect = _options.hook("after_connect", options.get("after_connect"))
-        self.connect_timeout = _options.seconds(
-            "connect_timeout", options.get("connect_timeout", 10)
-        )
+        self.reset_query = None if reset is None else checks.text("reset_query", reset)
+        self.after_connect = checks.hook("after_connect", options.get("after_connect"))
+        self.connect_timeout = checks.seconds("connect_timeout", options.get("connect_timeout", 10))

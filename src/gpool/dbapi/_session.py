@@ -19,11 +19,11 @@ from typing import Any, TypeVar
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
+from .._api.errors import CommitUnknownError, InvalidConfigError
 from .._client import Session
 from .._client.state import RollBack
-from .._errors import CommitUnknownError, InvalidConfigError
-from .._fork import watch_for_fork
 from .._pooling.instruments import Instruments
+from .._util.fork import watch_for_fork
 from ._cursors import Answer, Arguments
 from ._driver import ConnectionLostError, Driver, Modes, Stopped
 from ._reader import Reader, Values

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from trio.lowlevel import enable_ki_protection
 
-from .. import _errors, _options
+from .._api import errors as _errors
+from .._util import checks
 from ._cursors import Answer, Arguments
 from ._driver import Driver, Modes, Stopped
 from ._options import SqliteOptions, ThreadConfig
@@ -173,8 +174,8 @@ def open_pool(conninfo: object, **options: Any) -> AbstractAsyncContextManager[P
     if "timeout" in options:
         raise _errors.InvalidConfigError("unknown option 'timeout'; did you mean 'busy_timeout'?")
     config = ThreadConfig(options, SqliteOptions.__annotations__)
-    busy_timeout = _options.seconds("busy_timeout", options.get("busy_timeout", 5), zero=True)
-    detect_types = _options.count("detect_types", options.get("detect_types", 0))
+    busy_timeout = checks.seconds("busy_timeout", options.get("busy_timeout", 5), zero=True)
+    detect_types = checks.count("detect_types", options.get("detect_types", 0))
     location = locate(conninfo)
     return _open(location, partial(SqliteDriver, location, busy_timeout, detect_types), config)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from .._errors import InvalidConfigError
+from .._api.errors import InvalidConfigError
 
 
 class Location(NamedTuple):

@@ -1,7 +1,5 @@
 """The PostgreSQL vendor, with every capability."""
 
-from .._registry import register_pool, register_subscriber
-from . import _pool, _replication
 from ._catalog.tracking import schema_tracking_sql
 from ._cluster import Cluster, Member, Primary, Replica
 from ._pool import Connection, Multiplexed, Pool, Transaction
@@ -19,6 +17,3 @@ __all__ = [
     "Transaction",
     "schema_tracking_sql",
 ]
-
-register_pool("postgres", _pool.open_pool)
-register_subscriber("postgres", _replication.open_subscriber)

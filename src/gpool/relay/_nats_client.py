@@ -17,7 +17,8 @@ from nats.aio.client import Client
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError
 
-from .. import ConnectError, InvalidConfigError, _options
+from .. import ConnectError, InvalidConfigError
+from .._util import checks
 from ._errors import BrokerError
 from ._sink import Retry
 
@@ -46,7 +47,7 @@ class Message(NamedTuple):
 
 class NatsClient:
     def __init__(self, servers: list[str], stream: str, options: Mapping[str, Any]) -> None:
-        _options.reject_unknown(options, inspect.signature(Client.connect).parameters, "option")
+        checks.reject_unknown(options, inspect.signature(Client.connect).parameters, "option")
         self._servers = servers
         self._stream = stream
         self._options: dict[str, Any] = {**_DEFAULTS, **options}

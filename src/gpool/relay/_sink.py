@@ -1,12 +1,12 @@
 """What the relay needs of a broker, and what the two sinks share."""
 
 import logging
-import random
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import trio
 
+from .._util.backoff import Backoff
 from ..cdc import PositionLostError
 from ._errors import FencedError, RecordTooLargeError
 
@@ -57,7 +57,7 @@ class Outage:
 
     def __init__(self, broker: str) -> None:
         self._broker = broker
-        self._pause = 0.005
+        self._backoff = Backoff(0.005, 0.5)
         self._next_log: float | None = None
 
     async def wait(self, reason: Exception) -> None:
@@ -67,8 +67,7 @@ class Outage:
         elif now >= self._next_log:
             self._next_log = now + 60
             _log.warning("the relay is waiting for %s: %s", self._broker, reason)
-        await trio.sleep(self._pause * random.uniform(0.5, 1))
-        self._pause = min(self._pause * 2, 0.5)
+        await self._backoff.sleep()
 
 
 def fenced(where: str) -> FencedError:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error
+from .._api.errors import Error
 
 _USUAL_FOLDERS = (
     "/usr/lib/postgresql/*/bin",

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from .. import _options
-from .._errors import Error
+from .._api.errors import Error
+from .._util import checks
 from ._programs import find_programs, unprivileged
 
 _DEFAULTS = {"wal_level": "logical", "fsync": "off", "listen_addresses": "127.0.0.1"}
@@ -55,7 +55,7 @@ class Server:
 
     def stop(self, mode: Literal["smart", "fast", "immediate"] = "fast") -> None:
         """Stop the server as `pg_ctl stop -m` would, and wait. `"immediate"` is a crash."""
-        _options.reject_unknown([mode], _SIGNALS, "mode")
+        checks.reject_unknown([mode], _SIGNALS, "mode")
         if self._process is not None:
             self._process.send_signal(signal.Signals[_SIGNALS[mode]])
             try:

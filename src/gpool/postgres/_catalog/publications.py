@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from psycopg import errors
 
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
 from ...cdc import PublicationMissingError, ServerConfigError
 from .._sql import oneshot
 from .._sql.names import TableName, quote

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ... import _options
-from ..._errors import InvalidConfigError
-from ..._nursery import open_background
-from ..._statistics import PoolStatistics
+from ..._api.errors import InvalidConfigError
+from ..._api.statistics import PoolStatistics
+from ..._util import checks
+from ..._util.nursery import open_background
 from ...cdc import LSN, Position
 from .._pool import Pool
 from .options import ClusterConfig
@@ -78,7 +78,7 @@ class Cluster:
             router,
             after,
             0 if after is None else _target(after),
-            router.config.fallback if fallback is None else _options.flag("fallback", fallback),
+            router.config.fallback if fallback is None else checks.flag("fallback", fallback),
         )
 
     async def current_lsn(self) -> LSN:

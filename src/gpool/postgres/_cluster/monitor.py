@@ -13,7 +13,7 @@ from typing import NoReturn
 import psycopg
 import trio
 
-from ..._nursery import open_background
+from ..._util.nursery import open_background
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
 from .report import Report, ask

@@ -7,8 +7,8 @@ from typing import Any
 
 from psycopg.conninfo import make_conninfo
 
-from ... import _options
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
+from ..._util import checks
 from .._pool import PoolOptions
 from .._pool.options import PostgresConfig
 from .._wire import conninfo as conninfos
@@ -49,14 +49,14 @@ class ClusterConfig:
         shared = {name: value for name, value in options.items() if name not in _OWN}
         # A pool has its own advice for wrong names, but it has never heard of the cluster's.
         slips = [name for name in shared if difflib.get_close_matches(name, _OWN, cutoff=0.7)]
-        _options.reject_unknown(slips, ClusterOptions.__annotations__)
+        checks.reject_unknown(slips, ClusterOptions.__annotations__)
         if isinstance(shared.get("instruments"), Iterable):
             shared["instruments"] = list(shared["instruments"])  # Every pool will read it.
         checked = PostgresConfig("", shared)
         self.lazy = checked.lazy
         self.label = "the cluster" if checked.name is None else f"cluster {checked.name!r}"
-        self.max_lag = _options.seconds("max_lag", options.get("max_lag", 5), zero=True)
-        self.fallback = _options.flag("fallback", options.get("fallback", True))
+        self.max_lag = checks.seconds("max_lag", options.get("max_lag", 5), zero=True)
+        self.fallback = checks.flag("fallback", options.get("fallback", True))
         self._max_wait = _max_wait(options["max_wait"]) if "max_wait" in options else None
         # Lag is known to within one period, so the period has to be well below the limit.
         self.period = min(max(self.max_lag / 4, 0.05), 0.5)

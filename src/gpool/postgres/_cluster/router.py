@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import trio
 
-from ..._errors import InvalidConfigError, PoolClosedError
-from ..._fork import ForkGuard
-from ..._nursery import Background
+from ..._api.errors import InvalidConfigError, PoolClosedError
+from ..._util.fork import ForkGuard
+from ..._util.nursery import Background
 from ...cdc import LSN
 from .._wire.connect import ConnectError
 from .monitor import SILENCE

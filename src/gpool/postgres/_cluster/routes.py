@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import psycopg
 from trio.lowlevel import enable_ki_protection
 
+from ..._api.errors import InvalidConfigError
 from ..._client import Lease, Runner, TransactionBlock
-from ..._errors import InvalidConfigError
 from .._pool import Executor, Transaction
 from .._pool.pool import Lending
 from .._session.begin import BeginOptions, Isolation, Settings

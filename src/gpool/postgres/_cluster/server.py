@@ -15,10 +15,10 @@ from weakref import WeakSet
 import psycopg
 import trio
 
-from ... import _errors
+from ..._api import errors as _errors
+from ..._api.errors import PoolClosedError
 from ..._client import Runner
-from ..._errors import PoolClosedError
-from ..._nursery import Background
+from ..._util.nursery import Background
 from .._pool import Pool
 from .._pool.options import PostgresConfig
 from .._pool.pool import open_configured

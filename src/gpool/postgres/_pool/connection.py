@@ -8,8 +8,8 @@ from psycopg.adapt import AdaptersMap
 from psycopg.types import TypeInfo
 from trio.lowlevel import enable_ki_protection
 
+from ..._api.notification import Notification
 from ..._client import Lease
-from ..._notification import Notification
 from .._session import custom_types
 from .._session.session import PostgresSession
 from .._sql.names import quote

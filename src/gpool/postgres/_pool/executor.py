@@ -10,9 +10,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar, overload
 
 from ... import _client
-from ..._batch import Batch
+from ..._api.batch import Batch
+from ..._api.interfaces import Rows
 from ..._client import RowStream, Runner, TransactionBlock
-from ..._interfaces import Rows
 from ..._rows import Result, Row, check_into
 from .._session import copy_in, pipeline
 from .._session.begin import Isolation, Settings, read_begin_options

@@ -11,11 +11,11 @@ import psycopg
 import trio
 from trio.lowlevel import current_task, enable_ki_protection
 
-from ..._errors import InvalidConfigError, PoolClosedError, RowsClosedError
-from ..._misuse import AsyncWithOnly, already_entered
-from ..._notification import Notification, NotificationGap
+from ..._api.errors import InvalidConfigError, PoolClosedError, RowsClosedError
+from ..._api.notification import Notification, NotificationGap
 from ..._pooling.connection import PooledConnection
 from ..._pooling.lender import Lender
+from ..._util.misuse import AsyncWithOnly, already_entered
 from .._session.session import PostgresSession
 from .._sql.names import quote
 

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from ... import _options
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
 from ..._pooling.config import Config, CoreOptions
+from ..._util import checks
 from .._session.begin import Settings, check_settings
 from .._session.session import SessionConfig
 from .._wire import conninfo as conninfos
@@ -46,19 +46,19 @@ class PostgresConfig(Config):
         named, unnamed = "statement_cache_capacity", "description_cache_capacity"
         self.session = SessionConfig(
             settings=check_settings(options.get("settings", {})),
-            reset_query=None if reset is None else _options.text("reset_query", reset),
+            reset_query=None if reset is None else checks.text("reset_query", reset),
             cleanup_timeout=self.cleanup_timeout,
-            statement_cache_capacity=_options.count(named, options.get(named, 0 if reset else 64)),
-            description_cache_capacity=_options.count(unnamed, options.get(unnamed, 64)),
+            statement_cache_capacity=checks.count(named, options.get(named, 0 if reset else 64)),
+            description_cache_capacity=checks.count(unnamed, options.get(unnamed, 64)),
         )
-        self.after_connect = _options.hook("after_connect", options.get("after_connect"))
+        self.after_connect = checks.hook("after_connect", options.get("after_connect"))
         timeout = None
         if "connect_timeout" in options:
-            timeout = _options.seconds("connect_timeout", options["connect_timeout"])
+            timeout = checks.seconds("connect_timeout", options["connect_timeout"])
         self.connector = Connector(
             conninfos.parse(conninfo),
             timeout,
-            _options.hook("before_connect", options.get("before_connect")),
+            checks.hook("before_connect", options.get("before_connect")),
             self.session.settings,
         )
 
@@ -71,4 +71,4 @@ def _reject_unknown(options: Mapping[str, Any]) -> None:
             raise InvalidConfigError(
                 f"unknown option {name!r}; it belongs in the connection string"
             )
-    _options.reject_unknown(options, PoolOptions.__annotations__)
+    checks.reject_unknown(options, PoolOptions.__annotations__)

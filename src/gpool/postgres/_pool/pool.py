@@ -1,21 +1,20 @@
 """The pool, as the program sees it."""
 
-import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 import psycopg
-import trio
 from trio.lowlevel import enable_ki_protection
 
-from ... import _options
+from ..._api.instrument import Notice
+from ..._api.notification import Notification, NotificationGap
 from ..._client import Client, LeaseBlock, SetUpLease, TransactionBlock, open_client
 from ..._client.controls import PoolControls
-from ..._instrument import Notice
-from ..._notification import Notification, NotificationGap
 from ..._pooling.instruments import Instruments
+from ..._util import checks
+from ..._util.backoff import Backoff
 from .._session.begin import Isolation, Settings, read_begin_options
 from .._session.failures import was_stale
 from .._session.session import PostgresSession
@@ -61,7 +60,7 @@ class Lending(Executor):
         prepared statement stale.
         """
         options = read_begin_options(isolation, read_only, deferrable, settings)
-        left, pause = _options.count("attempts", attempts, least=1), 0.01
+        left, backoff = checks.count("attempts", attempts, least=1), Backoff(0.01, 1)
         while True:
             try:
                 async with TransactionBlock(self._runner, options, Transaction) as tx:
@@ -70,8 +69,7 @@ class Lending(Executor):
                 left -= 1
                 if not left or not (error.sqlstate in _WORTH_RETRYING or was_stale(error)):
                     raise
-            await trio.sleep(random.uniform(0, pause))
-            pause = min(pause * 2, 1)
+            await backoff.sleep()
 
 
 class Pool(Lending, PoolControls):

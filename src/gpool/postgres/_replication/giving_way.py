@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from ..._nursery import open_background
+from ..._util.nursery import open_background
 from .._catalog.queries import query
 from .._wire.link import Link
 from .connection import ReplicationConnection, ordinary_link

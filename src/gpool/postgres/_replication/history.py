@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psycopg
 from psycopg import errors
 
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
 from ...cdc import LSN, PositionLostError
 from ...cdc._checkpoint import NO_HOLD, Checkpoint, Hold
 from ...cdc._position import NOWHERE, At

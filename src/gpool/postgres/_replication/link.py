@@ -21,7 +21,7 @@ import trio
 from psycopg import errors, pq
 from psycopg.pq.abc import PGresult
 
-from ..._fork import ForkGuard
+from ..._util.fork import ForkGuard
 from ...cdc import LSN, DecodeError
 from ...cdc._acks import AckTracker
 from .._catalog import publications, slots

@@ -21,9 +21,9 @@ from contextlib import contextmanager
 
 import trio
 
-from ..._errors import InvalidConfigError
-from ..._instrument import LoadFinished, LoadStarted
-from ..._observers import Observers
+from ..._api.errors import InvalidConfigError
+from ..._api.instrument import LoadFinished, LoadStarted
+from ..._util.observers import Observers
 from ...cdc import Event, Op
 from ...cdc._acks import AckTracker
 from ...cdc._checkpoint import NO_HOLD, Hold

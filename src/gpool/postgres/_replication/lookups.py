@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import trio
 
-from ..._observers import Observers
+from ..._util.observers import Observers
 from ...cdc import LSN
 from .._catalog import tables
 from .._catalog.queries import query

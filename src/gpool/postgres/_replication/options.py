@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from ... import _options
-from ..._errors import InvalidConfigError
-from ..._instrument import Instrument
-from ..._observers import check_instruments
+from ..._api.errors import InvalidConfigError
+from ..._api.instrument import Instrument
+from ..._util import checks
+from ..._util.observers import check_instruments
 from ...cdc import LSN, NoTablesError, Position
 from ...cdc._checkpoint import Checkpoint
 from ...cdc._position import NOWHERE, At
@@ -87,19 +87,19 @@ class Request:
 
 
 def read_options(conninfo: str, options: dict[str, Any]) -> Config:
-    _options.reject_unknown(options, SubscriberOptions.__annotations__)
+    checks.reject_unknown(options, SubscriberOptions.__annotations__)
     for name in ("slot_name", "publication_name"):
         if name not in options:
             raise InvalidConfigError(f"{name} is required, for example {name}='search'")
 
     def flag(name: str) -> bool:
-        return _options.flag(name, options.get(name, False))
+        return checks.flag(name, options.get(name, False))
 
     def connector(string: str, option: str) -> Connector:
         timeout = None
         if "connect_timeout" in options:
-            timeout = _options.seconds("connect_timeout", options["connect_timeout"])
-        hook = _options.hook("before_connect", options.get("before_connect"))
+            timeout = checks.seconds("connect_timeout", options["connect_timeout"])
+        hook = checks.hook("before_connect", options.get("before_connect"))
         params = conninfos.parse(string, option)
         params.pop("replication", None)  # Each link says for itself what it is.
         return Connector(params, timeout, hook, defaults=_DEFAULT_PARAMS)
@@ -116,12 +116,12 @@ def read_options(conninfo: str, options: dict[str, Any]) -> Config:
         create_slot=flag("create_slot"),
         publish=_operations(options["publish"]) if "publish" in options else None,
         start_lsn=_start_lsn(options.get("start_lsn", 0)),
-        standby_interval=_options.seconds("standby_interval", options.get("standby_interval", 10)),
-        buffer=_options.count("buffer", options.get("buffer", 256), least=1),
+        standby_interval=checks.seconds("standby_interval", options.get("standby_interval", 10)),
+        buffer=checks.count("buffer", options.get("buffer", 256), least=1),
         typed=flag("typed"),
         messages=flag("messages"),
         schema_changes=flag("schema_changes"),
-        reconnect_timeout=_options.seconds(
+        reconnect_timeout=checks.seconds(
             "reconnect_timeout", options.get("reconnect_timeout", 120), zero=True
         ),
         failover=flag("failover"),
@@ -144,7 +144,7 @@ def read_request(config: Config, after: object, **flags: object) -> Request:
             "this checkpoint is from a stream that still owed a load after a migration, and only "
             "one with schema_changes=True can make that good"
         )
-    checked = {name: _options.flag(name, value) for name, value in flags.items()}
+    checked = {name: checks.flag(name, value) for name, value in flags.items()}
     return Request(max(at, (config.start_lsn, 0)), origin, **checked)
 
 
@@ -197,7 +197,7 @@ def _schemas(value: object) -> tuple[str, ...]:
 
 def _operations(value: object) -> tuple[str, ...]:
     words = ",".join(map(str, _several("publish", value))).lower().replace(",", " ").split()
-    _options.reject_unknown(words or [""], OPERATIONS, "publish operation")
+    checks.reject_unknown(words or [""], OPERATIONS, "publish operation")
     return tuple(operation for operation in OPERATIONS if operation in words)
 
 

@@ -5,12 +5,12 @@ back on every link: a row that is too large for memory, or a load that cannot ge
 It ends when the stream gets further than it has been before, or catches up with the server.
 """
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import trio
 
+from ..._util.backoff import Backoff
 from ...cdc._position import NOWHERE, At
 
 
@@ -19,6 +19,7 @@ class Outage:
         self.ongoing = False
         self._timeout = timeout
         self._began = 0.0
+        self._backoff = Backoff(0.05, 2)
         self._furthest = NOWHERE
         self._furthest_in_load = (0, 0)
 
@@ -51,9 +52,9 @@ class Outage:
         """Note a failure and back off. Return False at once if the time is up."""
         if not self.ongoing:
             self.ongoing, self._began = True, trio.current_time()
+            self._backoff.reset()
         lasted = trio.current_time() - self._began
         if lasted >= self._timeout:
             return False
-        pause = min(0.05 + lasted / 2, 2) * random.uniform(0.5, 1)
-        await trio.sleep(min(pause, self._timeout - lasted))
+        await trio.sleep(min(self._backoff.next_pause(), self._timeout - lasted))
         return True

@@ -13,7 +13,7 @@ import psycopg
 import trio
 from psycopg import errors
 
-from ..._errors import CommitUnknownError
+from ..._api.errors import CommitUnknownError
 from ...cdc import PublicationWarning, ReplicaIdentityError
 from .._catalog import identity, publications, tracking
 from .._sql import oneshot

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 import trio
 
-from ..._nursery import open_background
+from ..._util.nursery import open_background
 from ...cdc import Op
 from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._event import new_mark

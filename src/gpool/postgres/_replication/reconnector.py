@@ -19,9 +19,9 @@ from typing import NoReturn
 import psycopg
 import trio
 
-from ..._errors import Error
-from ..._instrument import StreamReconnected
-from ..._observers import Observers
+from ..._api.errors import Error
+from ..._api.instrument import StreamReconnected
+from ..._util.observers import Observers
 from ...cdc import LSN, Op, PositionLostError, PublicationWarning, SlotInUseError, StreamStatistics
 from ...cdc._buffer import EventBuffer
 from ...cdc._event import new_mark

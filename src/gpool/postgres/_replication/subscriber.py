@@ -9,10 +9,11 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import trio
 
-from ... import _options, cdc
-from ..._misuse import Opening
-from ..._nursery import Background, open_background
-from ..._observers import Observers
+from ... import cdc
+from ..._util import checks
+from ..._util.misuse import Opening
+from ..._util.nursery import Background, open_background
+from ..._util.observers import Observers
 from ...cdc._stream import BufferedStream
 from .._catalog import publications, slots
 from .._catalog.queries import require_logical
@@ -92,7 +93,7 @@ class Subscriber(cdc.Subscriber):
         )
         config = self._config
         if typed is not None:
-            config = replace(config, typed=_options.flag("typed", typed))
+            config = replace(config, typed=checks.flag("typed", typed))
         opening: Any = Opening(self._stream(config, request), "subscriber.subscribe() as stream")
         return opening  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import trio
 
-from ..._observers import Observers
+from ..._util.observers import Observers
 from ...cdc import PublicationWarning
 from .options import Config
 from .publisher import Publisher

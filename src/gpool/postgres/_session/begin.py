@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 from uuid import UUID
 
-from ... import _options
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
+from ..._util import checks
 
 Isolation = Literal["read committed", "repeatable read", "serializable"]
 Settings = Mapping[str, str | int | float | bool | UUID]
@@ -28,12 +28,12 @@ def read_begin_options(
     modes = ""
     if isolation is not None:
         level = " ".join(str(isolation).lower().replace("_", " ").split())
-        _options.reject_unknown([level], get_args(Isolation), "isolation")
+        checks.reject_unknown([level], get_args(Isolation), "isolation")
         modes += f" ISOLATION LEVEL {level.upper()}"
     if read_only is not None:
-        modes += " READ ONLY" if _options.flag("read_only", read_only) else " READ WRITE"
+        modes += " READ ONLY" if checks.flag("read_only", read_only) else " READ WRITE"
     if deferrable is not None:
-        modes += " DEFERRABLE" if _options.flag("deferrable", deferrable) else " NOT DEFERRABLE"
+        modes += " DEFERRABLE" if checks.flag("deferrable", deferrable) else " NOT DEFERRABLE"
     return BeginOptions(modes.encode(), {} if settings is None else check_settings(settings))
 
 

@@ -13,7 +13,7 @@ import psycopg
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
 from .._sql import oneshot
 from .._sql.names import TableName, quote
 from .._values.copy_rows import BINARY_HEADER, BINARY_TRAILER, BinaryRows, Misfit, TextRows

@@ -15,7 +15,7 @@ from psycopg.types.hstore import register_hstore
 from psycopg.types.multirange import MultirangeInfo, register_multirange
 from psycopg.types.range import RangeInfo, register_range
 
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
 from .._sql import oneshot
 from .._sql.names import TableName
 from .._values.converter import Converter

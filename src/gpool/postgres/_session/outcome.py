@@ -7,7 +7,7 @@ from typing import TypeVar
 import psycopg
 import trio
 
-from ..._errors import CommitUnknownError
+from ..._api.errors import CommitUnknownError
 from .._wire.cancel import cancel_until
 from .._wire.link import Link
 

@@ -15,7 +15,7 @@ import trio
 from psycopg.pq.abc import PGresult
 from trio.lowlevel import cancel_shielded_checkpoint, disable_ki_protection
 
-from ..._batch import Batch
+from ..._api.batch import Batch
 from ..._rows import Result, Row
 from .._values import arguments, placeholders, results, sqltext
 from .._values.arguments import Types, Values

@@ -8,9 +8,9 @@ import psycopg
 from psycopg.adapt import AdaptersMap
 from psycopg.pq.abc import PGresult
 
+from ..._api.errors import InvalidConfigError, TransactionAbortedError
+from ..._api.notification import Notification
 from ..._client import Session
-from ..._errors import InvalidConfigError, TransactionAbortedError
-from ..._notification import Notification
 from ..._rows import Result, Row
 from .._values import results, sqltext
 from .._values.adapters import new_template

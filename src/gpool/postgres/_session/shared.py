@@ -24,8 +24,8 @@ from outcome import Error, Value
 from psycopg.pq.abc import PGresult
 from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 
-from ..._errors import CommitUnknownError
-from ..._nursery import Background
+from ..._api.errors import CommitUnknownError
+from ..._util.nursery import Background
 from .._wire.link import BAD, FATAL_ERROR, PIPELINE_SYNC, server_error
 from .._wire.undocumented import sync_without_flush
 from .cache import Statement

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
 
 # "users", "public.users", 'public."My.Table"' or ("public", "My.Table").
 Table = str | tuple[str, str]

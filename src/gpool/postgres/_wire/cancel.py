@@ -8,6 +8,7 @@ import psycopg
 import trio
 from psycopg.pq.abc import PGcancelConn
 
+from ..._util.backoff import Backoff
 from .polling import discard_input, handshake
 
 # An idle backend exits within milliseconds; a longer silence is a dead link.
@@ -55,12 +56,11 @@ async def wait_for_backend_to_end(
             while not ended:
                 await progress()
         return
-    pause = 0.05
+    backoff = Backoff(0.05, 1)
     while not ended:
         with suppress(psycopg.OperationalError):
             await cancel_until(request, progress)
             continue
         # No request gets through, so the statement runs on. It may yet end by itself.
-        with trio.move_on_after(pause):
+        with trio.move_on_after(backoff.next_pause()):
             await progress()
-        pause = min(pause * 2, 1)

@@ -12,7 +12,7 @@ import trio
 from psycopg import pq
 from psycopg.conninfo import make_conninfo
 
-from ... import _errors
+from ..._api import errors as _errors
 from . import conninfo, settings
 from .conninfo import Params
 from .link import Link

@@ -12,7 +12,7 @@ import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
 
 Params = dict[str, str]
 

@@ -22,9 +22,9 @@ from psycopg.abc import Buffer
 from psycopg.pq.abc import PGcancelConn, PGconn, PGresult
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
 
-from ..._errors import CommitUnknownError
-from ..._fork import watch_for_fork
-from ..._nursery import open_background
+from ..._api.errors import CommitUnknownError
+from ..._util.fork import watch_for_fork
+from ..._util.nursery import open_background
 from .cancel import cancel_until, wait_for_backend_to_end
 from .polling import close_socket, cut_off, duplicate
 from .undocumented import error_from_result, memory_size

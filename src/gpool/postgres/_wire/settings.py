@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from psycopg import pq
 from psycopg.pq.abc import PGconn
 
-from ..._errors import InvalidConfigError
+from ..._api.errors import InvalidConfigError
 from .conninfo import Params
 
 # libpq sends these variables as parameters of their own, which the server applies after ours.

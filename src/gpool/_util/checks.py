@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from ._errors import InvalidConfigError
+from .._api.errors import InvalidConfigError
 
 
 def reject_unknown(given: Iterable[str], known: Collection[str], what: str = "option") -> None:

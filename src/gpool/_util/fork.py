@@ -4,7 +4,7 @@ import os
 from typing import Protocol
 from weakref import WeakSet
 
-from ._errors import Error
+from .._api.errors import Error
 
 
 class ForkedError(Error, RuntimeError):

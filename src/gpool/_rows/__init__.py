@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, ClassVar, SupportsIndex, get_origin
 
-from ._fields import match_columns
+from .fields import match_columns
 
 RowMaker = Callable[[Sequence[Any]], Any]
 

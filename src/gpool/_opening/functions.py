@@ -5,16 +5,16 @@ from __future__ import annotations
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
-from ._registry import open_by_vendor
+from .registry import open_by_vendor
 
 if TYPE_CHECKING:
     from os import PathLike
 
-    from . import cdc, dbapi, postgres
-    from ._interfaces import Pool
-    from .dbapi._options import DbapiOptions, MysqlOptions, SqliteOptions
-    from .postgres._pool import PoolOptions
-    from .postgres._replication import SubscriberOptions
+    from .. import cdc, dbapi, postgres
+    from .._api.interfaces import Pool
+    from ..dbapi._options import DbapiOptions, MysqlOptions, SqliteOptions
+    from ..postgres._pool import PoolOptions
+    from ..postgres._replication import SubscriberOptions
 
 
 @overload

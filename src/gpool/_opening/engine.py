@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Unpack, overload
 
 import trio
 
-from . import _open
-from ._members import Members
-from ._misuse import Opening
-from ._nursery import Background, open_background, without_cancellations
-from ._registry import takes_a_name
+from .._util.misuse import Opening
+from .._util.nursery import Background, open_background, without_cancellations
+from . import functions
+from .members import Members
+from .registry import takes_a_name
 
 if TYPE_CHECKING:
     from os import PathLike
 
-    from . import cdc, dbapi, postgres
-    from ._interfaces import Pool
-    from .dbapi._options import UnnamedDbapiOptions, UnnamedOptions, UnnamedSqliteOptions
-    from .postgres._pool import UnnamedPoolOptions
-    from .postgres._replication import SubscriberOptions
+    from .. import cdc, dbapi, postgres
+    from .._api.interfaces import Pool
+    from ..dbapi._options import UnnamedDbapiOptions, UnnamedOptions, UnnamedSqliteOptions
+    from ..postgres._pool import UnnamedPoolOptions
+    from ..postgres._replication import SubscriberOptions
 
 DEFAULT: Final = "default"
 """The name of the pool and the subscriber given to `open_engine`."""
@@ -79,7 +79,7 @@ class Engine:
         """Open a pool as `gpool.open_pool` would, register it, and return it."""
         if takes_a_name(options.get("vendor", "postgres")):
             options["name"] = name
-        return await self._pools.open(name, _open.open_pool(conninfo, **options))
+        return await self._pools.open(name, functions.open_pool(conninfo, **options))
 
     def add_pool(self, name: str, pool: Pool) -> None:
         """Adopt an open pool, to be closed with the engine."""
@@ -112,7 +112,7 @@ class Engine:
     ) -> cdc.Subscriber: ...
     async def open_subscriber(self, name: str, conninfo: str = "", **options: Any) -> Any:
         """Open a subscriber as `gpool.open_subscriber` would, register it, and return it."""
-        return await self._subscribers.open(name, _open.open_subscriber(conninfo, **options))
+        return await self._subscribers.open(name, functions.open_subscriber(conninfo, **options))
 
     def add_subscriber(self, name: str, subscriber: cdc.Subscriber) -> None:
         """Adopt an open subscriber, to be closed with the engine."""

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Unpack
 
-from ._misuse import Opening
+from .._util.misuse import Opening
 
 if TYPE_CHECKING:
-    from . import postgres
-    from .postgres._cluster import ClusterOptions
+    from .. import postgres
+    from ..postgres._cluster import ClusterOptions
 
 
 def open_cluster(

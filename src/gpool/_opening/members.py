@@ -5,9 +5,9 @@ from typing import Generic, Protocol, TypeVar
 
 import trio
 
-from . import _options
-from ._errors import InvalidConfigError, NotRegisteredError, PoolClosedError
-from ._nursery import Background
+from .._api.errors import InvalidConfigError, NotRegisteredError, PoolClosedError
+from .._util import checks
+from .._util.nursery import Background
 
 
 class _Closeable(Protocol):
@@ -126,6 +126,6 @@ class Members(Generic[M]):
                 self._hosts.remove(host)
 
     def _check(self, name: str) -> None:
-        _options.text("name", name)
+        checks.text("name", name)
         if self.closed:
             raise PoolClosedError("the engine is closed")

@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Iterable
 
-from ._errors import InvalidConfigError
-from ._instrument import Instrument
-from ._nursery import Background
+from .._api.errors import InvalidConfigError
+from .._api.instrument import Instrument
+from .nursery import Background
 
 
 def check_instruments(given: object) -> list[Instrument]:

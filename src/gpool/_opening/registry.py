@@ -1,4 +1,4 @@
-"""Vendors by name. Each registers itself here when it is imported."""
+"""Vendors by name: gpool's own, which are imported on first use, and those of a program."""
 
 from __future__ import annotations
 
@@ -7,23 +7,27 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
-from . import _options
-from ._errors import InvalidConfigError, VendorNotRegisteredError
-from ._misuse import Opening
+from .._api.errors import InvalidConfigError, VendorNotRegisteredError
+from .._util import checks
+from .._util.misuse import Opening
 
 if TYPE_CHECKING:
-    from . import cdc
-    from ._interfaces import Pool
+    from .. import cdc
+    from .._api.interfaces import Pool
 
 Factory = Callable[..., AbstractAsyncContextManager[Any]]
 
 _factories: dict[str, dict[str, Factory]] = {"pool": {}, "subscriber": {}}
 
 # These are never registered, so a program's own vendor of the same name always wins.
-_THREADED = {
-    "dbapi": "gpool.dbapi._generic",
-    "mysql": "gpool.dbapi._mysql",
-    "sqlite": "gpool.dbapi._sqlite",
+_BUILT_IN = {
+    "pool": {
+        "dbapi": "gpool.dbapi._generic",
+        "mysql": "gpool.dbapi._mysql",
+        "postgres": "gpool.postgres._pool",
+        "sqlite": "gpool.dbapi._sqlite",
+    },
+    "subscriber": {"postgres": "gpool.postgres._replication"},
 }
 
 
@@ -44,32 +48,29 @@ def _register(kind: str, vendor: str, factory: Factory) -> None:
         raise InvalidConfigError(
             f"factory must be a function that returns an async context manager, not {factory!r}"
         )
-    _factories[kind][_options.text("vendor", vendor)] = factory
+    _factories[kind][checks.text("vendor", vendor)] = factory
 
 
 def takes_a_name(vendor: object) -> bool:
     """Whether this is one of gpool's own pool vendors. Others may have no `name` option."""
-    return vendor == "postgres" or (vendor in list(_THREADED) and vendor not in _factories["pool"])
+    own = vendor in list(_BUILT_IN["pool"]) and vendor not in _factories["pool"]
+    return own or vendor == "postgres"
 
 
 def open_by_vendor(kind: str, vendor: str, conninfo: str, options: dict[str, Any]) -> Opening[Any]:
-    factory = _find(kind, _options.text("vendor", vendor))
+    factory = _find(kind, checks.text("vendor", vendor))
     return Opening(factory(conninfo, **options), f"gpool.open_{kind}(...) as {kind}")
 
 
 def _find(kind: str, vendor: str) -> Factory:
-    known, threaded = _factories[kind], _THREADED if kind == "pool" else {}
-    if vendor == "postgres" and vendor not in known:
-        importlib.import_module("gpool.postgres")
-    if vendor in known:
-        return known[vendor]
-    if vendor in threaded:
-        factory: Factory = importlib.import_module(threaded[vendor]).open_pool
+    registered, built_in = _factories[kind], _BUILT_IN[kind]
+    if vendor in registered:
+        return registered[vendor]
+    if vendor in built_in:
+        factory: Factory = getattr(importlib.import_module(built_in[vendor]), f"open_{kind}")
         return factory
-    fix = (
-        "change streams are PostgreSQL-only" if vendor in _THREADED else "import its package first"
-    )
+    has_a_pool = vendor in _BUILT_IN["pool"]
+    fix = "change streams are PostgreSQL-only" if has_a_pool else "import its package first"
     raise VendorNotRegisteredError(
-        f"no {kind} vendor {vendor!r}; {fix}. "
-        f"Known: {', '.join(sorted({'postgres', *threaded, *known}))}"
+        f"no {kind} vendor {vendor!r}; {fix}. Known: {', '.join(sorted({*built_in, *registered}))}"
     )

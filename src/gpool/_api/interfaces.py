@@ -6,9 +6,9 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar, overload, runtime_checkable
 
-from ._batch import Batch
-from ._notification import Notification
-from ._rows import Result, Row
+from .._rows import Result, Row
+from .batch import Batch
+from .notification import Notification
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
