@@ -1,9 +1,9 @@
 """The PostgreSQL vendor, with every capability."""
 
-from ._catalog.tracking import schema_tracking_sql
 from ._cluster import Cluster, Member, Primary, Replica
 from ._pool import Connection, Multiplexed, Pool, Transaction
 from ._replication import Subscriber
+from ._tracking.installation import schema_tracking_sql
 
 __all__ = [
     "Cluster",

@@ -15,9 +15,13 @@ from typing import NamedTuple
 
 from ...cdc import Column, DecodeError, Event, Op
 from ...cdc._event import Subject, Values, new_event
-from .announcements import OWN_SCHEMA, PREFIX
 from .facts import Described, Facts
 from .values import ERRORS, Convert, builtin_oid, converter, recoding
+
+# The prefix of gpool's own logical messages, which no stream delivers. It cannot change, since
+# earlier releases hide only this one.
+PREFIX = "gpool.schema"
+OWN_SCHEMA = "gpool_tracking"
 
 _INSERT, _UPDATE, _DELETE = b"IUD"
 _NEW, _KEY, _OLD = b"NKO"

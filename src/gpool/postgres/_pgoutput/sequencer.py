@@ -18,8 +18,7 @@ import struct
 from ...cdc import DecodeError, Event, Op
 from ...cdc._event import NO_ORIGIN
 from ...cdc._position import At
-from .announcements import PREFIX
-from .decoder import Decoder, LoneMessage
+from .decoder import PREFIX, Decoder, LoneMessage
 from .facts import Described, Facts
 
 EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from 2000, Python from 1970.

@@ -15,9 +15,10 @@ from psycopg import errors
 
 from ..._api.errors import CommitUnknownError
 from ...cdc import PublicationWarning, ReplicaIdentityError
-from .._catalog import identity, publications, tracking
+from .._catalog import identity, publications
 from .._sql import oneshot
 from .._sql.names import TableName
+from .._tracking import installation as tracking
 from .._wire.link import Link
 from .connection import CLEANUP_TIMEOUT, is_transient
 from .options import Config

@@ -25,7 +25,7 @@ from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._event import new_mark
 from .._catalog import publications
 from .._pgoutput.sequencer import Sequencer
-from .._pgoutput.tracker import Tracker
+from .._tracking.tracker import Tracker
 from .connection import ReplicationConnection, close
 from .giving_way import giving_way
 from .link import ReplicationLink

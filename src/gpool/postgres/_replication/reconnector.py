@@ -26,12 +26,13 @@ from ...cdc import LSN, Op, PositionLostError, PublicationWarning, SlotInUseErro
 from ...cdc._buffer import EventBuffer
 from ...cdc._event import new_mark
 from ...cdc._position import NOWHERE
-from .._catalog import identity, publications, slots, tracking
+from .._catalog import identity, publications, slots
 from .._catalog.queries import query, require_version
-from .._pgoutput.announcements import Installation
 from .._pgoutput.sequencer import Sequencer
-from .._pgoutput.tracker import Tracker
 from .._sql.names import Table, TableName, quote
+from .._tracking import installation as tracking
+from .._tracking.announcements import Installation
+from .._tracking.tracker import Tracker
 from .._wire.connect import ConnectError
 from .connection import CLEANUP_TIMEOUT, ReplicationConnection, close, is_transient, ordinary_link
 from .giving_way import giving_way

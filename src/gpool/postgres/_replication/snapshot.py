@@ -25,13 +25,14 @@ from psycopg.pq.abc import PGresult
 from ...cdc import LSN, Event, Op
 from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._event import Subject, Values, new_event, new_mark
-from .._catalog import slots, tables, tracking
+from .._catalog import slots, tables
 from .._catalog.queries import literal, query
 from .._catalog.tables import PublishedTable
-from .._pgoutput.announcements import arrival, departure
-from .._pgoutput.tracker import EVERY_TABLE
 from .._pgoutput.values import Convert, converter, recoding, split_copy_line
 from .._sql.names import quote
+from .._tracking import installation as tracking
+from .._tracking.announcements import arrival, departure
+from .._tracking.tracker import EVERY_TABLE
 from .._wire.link import Link, check
 from .connection import ReplicationConnection, ordinary_link
 from .loads import Loads

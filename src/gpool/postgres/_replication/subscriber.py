@@ -17,9 +17,9 @@ from ..._util.observers import Observers
 from ...cdc._stream import BufferedStream
 from .._catalog import publications, slots
 from .._catalog.queries import require_logical
-from .._pgoutput.announcements import tracking_missing
 from .._sql.names import Table, TableName, check_name
 from .._sql.oneshot import fetch
+from .._tracking.announcements import tracking_missing
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
 from .connection import ordinary_link

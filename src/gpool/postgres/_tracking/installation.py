@@ -6,9 +6,9 @@ from importlib.resources import files
 from psycopg import errors
 
 from ...cdc import LSN, ServerConfigError
-from .._pgoutput.announcements import Installation, tracking_missing
+from .._catalog.queries import array, query, require_version
 from .._wire.link import Link
-from .queries import array, query, require_version
+from .announcements import Installation, tracking_missing
 
 # The schema and all in it must belong to a superuser, or to whoever was allowed to make the
 # triggers. Hosted servers allow that to a role which is not a superuser. A copy that was restored

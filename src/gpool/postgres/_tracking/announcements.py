@@ -1,4 +1,4 @@
-"""Reading the messages of schema tracking, which `_catalog/tracking.sql` writes.
+"""Reading the messages of schema tracking, which `tracking.sql` writes.
 
 An *announcement* describes one table before and after a command, for all publications at once.
 This module works out what that means for one publication: an event, a load, both or neither.
@@ -13,9 +13,6 @@ from typing import Any, NamedTuple
 
 from ...cdc import Column, DecodeError, Event, Op, SchemaChange, ServerConfigError
 from ...cdc._event import Subject, new_event
-
-PREFIX = "gpool.schema"
-OWN_SCHEMA = "gpool_tracking"
 
 _SIGNATURE_SIZE = 32
 _TEXT_TYPES = {25, 1043}  # Between text and varchar, values keep their text.

@@ -21,10 +21,10 @@ from collections.abc import Callable, Collection
 
 from ...cdc import Event, Op
 from ...cdc._position import At
-from .announcements import PREFIX, Announcement, Installation, Json, tracking_missing
-from .decoder import LoneMessage
-from .facts import Facts
-from .sequencer import Sequencer
+from .._pgoutput.decoder import PREFIX, LoneMessage
+from .._pgoutput.facts import Facts
+from .._pgoutput.sequencer import Sequencer
+from .announcements import Announcement, Installation, Json, tracking_missing
 
 EVERY_TABLE, _STRAGGLERS = 0, 1  # In place of an OID.
 
