@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import gpool
-from gpool import _registry
+from gpool._opening import registry
 
 from ..pool.helpers import at_rest, cancel_once
 
@@ -190,10 +190,23 @@ async def test_paths_as_people_type_them(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.rglob("*.db*")] == [name]
 
 
+async def test_a_database_whose_name_looks_like_a_slip_still_opens(tmp_path):
+    path = tmp_path / "app.db?mode=ro"
+    async with open_sqlite(path.as_uri()) as pool:
+        await pool.execute("CREATE TABLE t AS SELECT 7")
+    async with open_sqlite(path) as pool:
+        assert await pool.fetchval("SELECT * FROM t") == 7
+
+
 async def test_a_bad_path_names_its_cause(tmp_path):
     for name, cause in [
         ("", "needs a path"),
         ("sqlite:///app.db", "not a URL"),
+        ("jdbc:sqlite:app.db", "not a URL that starts with jdbc:sqlite:"),
+        ("sqlite+aiosqlite:///app.db", "not a URL"),
+        ("app.db?mode=ro", "only a URI has parameters"),
+        (":memory:?cache=shared", "only a URI has parameters"),
+        ("Data Source=app.db", "not a connection string"),
         ('"app.db"', "quotes"),
         ("file://app.db", "is a host"),
     ]:
@@ -216,7 +229,7 @@ async def test_a_programs_own_vendor_of_the_same_name_wins(monkeypatch):
             yield pool
 
     opened = []
-    monkeypatch.setitem(_registry._factories, "pool", _registry._factories["pool"].copy())
+    monkeypatch.setitem(registry._factories, "pool", registry._factories["pool"].copy())
     async with open_sqlite(":memory:"), gpool.open_engine() as engine:
         gpool.register_pool("sqlite", own)
         await engine.open_pool("cache", "mine", vendor="sqlite", timeout=1)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .._api.errors import InvalidConfigError, VendorNotRegisteredError
 from .._util import checks
 from .._util.misuse import Opening
+from .._util.redaction import shown
 
 if TYPE_CHECKING:
     from .. import cdc
@@ -71,6 +72,5 @@ def _find(kind: str, vendor: str) -> Factory:
         return factory
     has_a_pool = vendor in _BUILT_IN["pool"]
     fix = "change streams are PostgreSQL-only" if has_a_pool else "import its package first"
-    raise VendorNotRegisteredError(
-        f"no {kind} vendor {vendor!r}; {fix}. Known: {', '.join(sorted({*built_in, *registered}))}"
-    )
+    known = ", ".join(sorted({*built_in, *registered}))
+    raise VendorNotRegisteredError(f"no {kind} vendor {shown(vendor)}; {fix}. Known: {known}")

@@ -9,6 +9,7 @@ from typing import Any
 import trio
 
 from .._api.errors import InvalidConfigError
+from .redaction import shown
 
 
 def reject_unknown(given: Iterable[str], known: Collection[str], what: str = "option") -> None:
@@ -16,7 +17,7 @@ def reject_unknown(given: Iterable[str], known: Collection[str], what: str = "op
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)
             fix = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
-            raise InvalidConfigError(f"unknown {what} {name!r}; {fix}")
+            raise InvalidConfigError(f"unknown {what} {shown(name)}; {fix}")
 
 
 def seconds(name: str, value: object, *, zero: bool = False) -> float:
@@ -28,26 +29,26 @@ def seconds(name: str, value: object, *, zero: bool = False) -> float:
         return float(value)
     least = "0 or more" if zero else "more than 0"
     raise InvalidConfigError(
-        f"{name} must be a number of seconds ({least}) or None to turn it off, not {value!r}"
+        f"{name} must be a number of seconds ({least}) or None to turn it off, not {shown(value)}"
     )
 
 
 def count(name: str, value: object, *, least: int = 0) -> int:
     if isinstance(value, int) and not isinstance(value, bool) and value >= least:
         return value
-    raise InvalidConfigError(f"{name} must be an int of {least} or more, not {value!r}")
+    raise InvalidConfigError(f"{name} must be an int of {least} or more, not {shown(value)}")
 
 
 def flag(name: str, value: object) -> bool:
     if isinstance(value, bool):
         return value
-    raise InvalidConfigError(f"{name} must be True or False, not {value!r}")
+    raise InvalidConfigError(f"{name} must be True or False, not {shown(value)}")
 
 
 def text(name: str, value: object) -> str:
     if isinstance(value, str) and value.strip() and "\0" not in value:
         return value
-    raise InvalidConfigError(f"{name} must be a non-empty str without NUL, not {value!r}")
+    raise InvalidConfigError(f"{name} must be a non-empty str without NUL, not {shown(value)}")
 
 
 def hook(name: str, value: object) -> Callable[..., Any] | None:

@@ -4,13 +4,13 @@ import os
 import re
 import ssl
 from dataclasses import dataclass, field
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote
 
 from .._api.errors import InvalidConfigError
 from .._util import checks
+from .._util.redaction import split_url
 
 _FORM = "mysql://user:password@host:port/database"
-_ESCAPE = "in a user name or password, write / as %2F, ? as %3F, # as %23, [ as %5B and ] as %5D"
 
 _PARAMETERS = ("ssl-mode", "ssl-ca", "ssl-cert", "ssl-key", "unix-socket", "charset")
 _OTHER_NAMES = {"sslmode": "ssl-mode", "socket": "unix-socket"}
@@ -42,26 +42,18 @@ class Target:
 def parse(url: object) -> Target:
     if not isinstance(url, str) or not re.match(r"\s*(mysql|mariadb)(\+\w+)?://", url, re.I):
         raise InvalidConfigError(f'vendor="mysql" needs a URL, with no quotes around it: {_FORM}')
-    try:
-        parts = urlsplit(url.strip())
-        port = parts.port
-    except ValueError:
-        parts = None  # Raised below, so that the original error, which quotes it, is not attached.
-    if parts is None or "@" in parts.path + parts.query or "#" in url or port == 0:
-        raise InvalidConfigError(
-            f"the URL is not of the form {_FORM}: {_ESCAPE}; after the host, write @ as %40"
-        )
+    parts = split_url(url, _FORM)
     given = _read_parameters(parts.query)
     if given.get("charset", "utf8mb4").lower() != "utf8mb4":
         raise InvalidConfigError("the charset is always utf8mb4, which holds every str")
     mode = _read_mode(given)
     unix_socket = given.get("unix-socket")
     return Target(
-        host=unquote(parts.hostname or "localhost"),
-        port=port or 3306,
+        host=parts.host or "localhost",
+        port=parts.port or 3306,
         unix_socket=unix_socket and os.path.abspath(os.path.expanduser(unix_socket)),
-        user=unquote(parts.username or "") or None,
-        password=unquote_to_bytes(parts.password or ""),
+        user=parts.user,
+        password=parts.password or b"",
         database=unquote(parts.path.strip("/")) or None,
         tls=None if mode == "disabled" else _tls_context(mode, given),
         tls_required=mode not in ("disabled", "preferred"),

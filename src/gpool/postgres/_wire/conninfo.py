@@ -13,12 +13,18 @@ from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from ..._api.errors import InvalidConfigError
+from ..._util.redaction import holds_password, is_more_than_hosts, names_password
 
 Params = dict[str, str]
 
 # How a URL arrives from a .env file, a shell or a cloud console.
 _LEAD_IN = re.compile(r"""^(?:(?:export\s+)?[A-Z_][A-Z0-9_]*\s*=\s*|psql\s+)(?=["']|postgres)""")
 _SCHEME = re.compile(r"^(?:jdbc:)?postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
+_OTHER_VENDORS = {
+    "mysql": r"(?:jdbc:)?(?:mysql|mariadb)(?:\+\w+)?:",
+    "sqlite": r"(?:jdbc:)?sqlite3?(?:\+\w+)?:|file:|:memory:$|[^=:]*\.(?:db3?|sqlite3?)$",
+    "dbapi": r"(?:jdbc:)?(?:duckdb|mssql|sqlserver|oracle)(?:\+\w+)?:",
+}
 _ESCAPE_HINT = "in a URL, percent-encode any of @ : / ? # % and spaces in the user or password"
 
 _FORMS = "Write postgresql://user:password@host:5432/database or host=... user=... dbname=..."
@@ -61,6 +67,12 @@ def parse(conninfo: object, option: str = "conninfo") -> Params:
     if cleaned[:1] in "\"'" and cleaned[:1] == cleaned[-1:]:
         cleaned = cleaned[1:-1].strip()
     cleaned = _SCHEME.sub("postgresql://", cleaned)
+    for vendor, pattern in _OTHER_VENDORS.items():
+        if re.match(pattern, cleaned, re.IGNORECASE):
+            raise InvalidConfigError(
+                f'{option} is not for PostgreSQL: a pool for it needs vendor="{vendor}". '
+                f"{_FORMS} for PostgreSQL"
+            )
     if cleaned.startswith("postgresql://") and _has_stray_at(cleaned.removeprefix("postgresql://")):
         raise InvalidConfigError(f"{option} is ambiguous: {_ESCAPE_HINT}")
     try:
@@ -97,21 +109,27 @@ def _misreading(params: Params) -> str:
     if not re.fullmatch(r"[\d,\s]*", params.get("port", "")):
         return f"the port is not a number. {_FORMS}; {_ESCAPE_HINT}"
     for key, value in params.items():
-        if key in ("password", "sslpassword"):
-            swallowed = len(params) == 1 and re.search(rf";\s*{_KEYWORD}", value)
-        elif key in _SHOWN:
-            swallowed = re.search(rf"(?:^|\W){_KEYWORD}|://.*@", value, re.DOTALL)
-        else:
-            swallowed = key != "options" and re.search(r"(?i)(?:password|\bpwd)\s*=", value)
-        if swallowed:
+        if _runs_on(key, value, alone=len(params) == 1):
             return (
                 f"the value of {key} runs on into other parameters. Separate pairs with spaces, "
                 f"not ';' or ',', and leave no value empty. {_FORMS}"
             )
     for host in params.get("host", "").split(","):
-        if not host.strip().startswith(("/", "@")) and re.search("[@;=&]", host):
+        if not host.strip().startswith(("/", "@")) and is_more_than_hosts(host):
             return f"the host is not a name or an address. {_FORMS}; {_ESCAPE_HINT}"
     return ""
+
+
+def _runs_on(key: str, value: str, *, alone: bool) -> bool:
+    if key in ("password", "sslpassword"):
+        return alone and re.search(rf";\s*{_KEYWORD}", value) is not None
+    if key == "options":  # A setting may have any name, as in -c app.password=...
+        return any(names_password(part) for part in re.findall(r"[;&,]\s*\w+\s*=", value))
+    if key not in _SHOWN:
+        return names_password(value)
+    # A role's name may have both ":" and "@", as a Kerberos principal does.
+    misplaced = holds_password if key != "user" or "://" in value else names_password
+    return misplaced(value) or re.search(rf"(?:^|\W){_KEYWORD}", value) is not None
 
 
 def _without_secrets(message: str) -> str:
