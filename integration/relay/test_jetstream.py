@@ -14,7 +14,7 @@ import gpool
 import gpool.relay
 from gpool.cdc import PositionLostError
 from gpool.relay import BrokerError, FencedError, RecordTooLargeError, _jetstream, _nats_client
-from gpool.relay._sink import Record
+from gpool.relay._sink import SinkRecord
 
 from ..support.nats import messages, run_nats
 from ..support.proxy import run_proxy
@@ -25,7 +25,7 @@ from .helpers import inserted, relay, relaying
 
 def numbered(broker, ids):
     topic, value = f"{broker.prefix}.public.items", b'{"op":"c"}'
-    return [(Record(topic, b'{"id":%d}' % id, value, "items"), f"after {id}") for id in ids]
+    return [(SinkRecord(topic, b'{"id":%d}' % id, value, "items"), f"after {id}") for id in ids]
 
 
 def before_publishing(monkeypatch, id, action):

@@ -13,7 +13,7 @@ from confluent_kafka import KafkaError
 import gpool
 from gpool.cdc import PositionLostError
 from gpool.relay import BrokerError, FencedError, RecordTooLargeError, _kafka_client
-from gpool.relay._sink import Record
+from gpool.relay._sink import SinkRecord
 
 from ..support.kafka import ADD_PARTITIONS_TO_TXN, END_TXN, INIT_PRODUCER_ID, PRODUCE
 from ..support.waiting import until
@@ -28,7 +28,7 @@ def broker(mock):
 
 def numbered(broker, ids):
     topic, value = f"{broker.prefix}.public.items", b'{"op":"c"}'
-    return [(Record(topic, b'{"id":%d}' % id, value, "items"), "") for id in ids]
+    return [(SinkRecord(topic, b'{"id":%d}' % id, value, "items"), "") for id in ids]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,9 @@ async def test_a_refused_record_moves_no_progress(broker, mock, code, error, mes
 
 
 async def test_marks_get_a_key_in_a_topic_that_takes_nothing_without_one(broker, mock):
-    mark = Record(f"{broker.prefix}.public.items", None, b'{"op":"t"}', "items", everywhere=True)
+    mark = SinkRecord(
+        f"{broker.prefix}.public.items", None, b'{"op":"t"}', "items", everywhere=True
+    )
     async with broker.open() as sink:
         await sink.start(broker.prefix)
         mock.fail_next(PRODUCE, KafkaError.INVALID_RECORD)
@@ -153,7 +155,7 @@ async def test_keys_go_where_java_puts_them(broker):
         await sink.start(broker.prefix)
         for key, value in hashes.items():
             topic = f"{broker.prefix}.{key.decode()}"
-            await sink.write([(Record(topic, key, None, ""), "")], "")
+            await sink.write([(SinkRecord(topic, key, None, ""), "")], "")
             written = [place for place in sink._client._committed if place[0] == topic]
             assert written == [(topic, (value & 0x7FFFFFFF) % 4)]
 

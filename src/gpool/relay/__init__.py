@@ -6,11 +6,14 @@ The brokers' clients come with the extras "kafka" and "nats".
 from ._errors import BrokerError, FencedError, RecordTooLargeError
 from ._open import open_jetstream, open_kafka
 from ._run import run
+from ._sink import Sink, SinkRecord
 
 __all__ = [
     "BrokerError",
     "FencedError",
     "RecordTooLargeError",
+    "Sink",
+    "SinkRecord",
     "open_jetstream",
     "open_kafka",
     "run",

@@ -14,7 +14,7 @@ from importlib.metadata import PackageNotFoundError, version
 from json.encoder import encode_basestring as string
 
 from ..cdc import Column, Event, Op, SchemaChange
-from ._sink import Record
+from ._sink import SinkRecord
 from ._topics import table_topic
 from ._values import encoder, placeholder
 
@@ -108,7 +108,7 @@ class Envelopes:
         """Read the clock, for the records that follow."""
         self._now, self._xid = _times(time.time_ns()), None
 
-    def records(self, event: Event) -> list[Record]:
+    def records(self, event: Event) -> list[SinkRecord]:
         """Return the records of an event whose values are text. Some marks have none."""
         op = event.op
         if op is Op.MESSAGE:
@@ -127,10 +127,12 @@ class Envelopes:
         if before is None or old_key == key:
             code = "c" if op is Op.INSERT else "u" if op is Op.UPDATE else "r"
             value = _value(table.old(before), table.new(after), code, rest)
-            return [Record(table.topic, key, value, table.name)]
+            return [SinkRecord(table.topic, key, value, table.name)]
         # The two keys may belong to different partitions, so each gets a record of its own.
         delete, tombstone = self._delete(table, old_key, table.old(before), rest)
-        create = Record(table.topic, key, _value("null", table.new(after), "c", rest), table.name)
+        create = SinkRecord(
+            table.topic, key, _value("null", table.new(after), "c", rest), table.name
+        )
         moved_to = (("__debezium.newkey", key or b""),)
         return [
             delete._replace(headers=moved_to),
@@ -147,11 +149,11 @@ class Envelopes:
             table = self._tables[name] = _Table(self._prefix, event)
         return table
 
-    def _delete(self, table: _Table, key: bytes | None, before: str, rest: str) -> list[Record]:
-        delete = Record(table.topic, key, _value(before, "null", "d", rest), table.name)
+    def _delete(self, table: _Table, key: bytes | None, before: str, rest: str) -> list[SinkRecord]:
+        delete = SinkRecord(table.topic, key, _value(before, "null", "d", rest), table.name)
         return [delete] if key is None else [delete, delete._replace(value=None)]
 
-    def _mark(self, event: Event, table: _Table) -> list[Record]:
+    def _mark(self, event: Event, table: _Table) -> list[SinkRecord]:
         """A load begins with a truncate, since every consumer knows to drop its rows at one."""
         code, rest, topics = "t", self._rest(event, table.source), [table.topic]
         if (change := event.change) is not None:
@@ -159,15 +161,15 @@ class Envelopes:
             if change.previous not in (None, (event.schema, event.table)):
                 topics.insert(0, table_topic(self._prefix, *change.previous))
         value = _value("null", "null", code, rest)
-        return [Record(topic, None, value, table.name, everywhere=True) for topic in topics]
+        return [SinkRecord(topic, None, value, table.name, everywhere=True) for topic in topics]
 
-    def _message(self, event: Event) -> Record:
+    def _message(self, event: Event) -> SinkRecord:
         prefix = f'"prefix":{string(event.prefix or "")}'
         content = base64.b64encode(event.content or b"").decode()
         rest = self._rest(event, '"schema":"","table":""')
         value = f'{{"op":"m",{rest},"message":{{{prefix},"content":"{content}"}}}}'
         key = _key_bytes(f"{{{prefix}}}")
-        return Record(f"{self._prefix}.message", key, _utf8(value), "a message")
+        return SinkRecord(f"{self._prefix}.message", key, _utf8(value), "a message")
 
     def _rest(self, event: Event, table: str) -> str:
         """Write the fields that say where and when the event is from."""

@@ -39,7 +39,7 @@ from .. import InvalidConfigError
 from ._asyncio_thread import AsyncioThread, open_asyncio_thread
 from ._errors import BrokerError
 from ._nats_client import Message, NatsClient, TooLarge
-from ._sink import Outage, Record, Retry, Sink, fenced, lost, too_large
+from ._sink import Outage, Retry, Sink, SinkRecord, fenced, lost, too_large
 
 _ID, _PROGRESS, _KEY = "Nats-Msg-Id", "Gpool-Progress", "Gpool-Key"
 _OUR_ID = re.compile(r"gpool(\d+)\.(.*)")
@@ -115,7 +115,7 @@ class JetStreamSink:
                 "since its last message holds the relay's checkpoint"
             )
 
-    async def write(self, records: Sequence[tuple[Record, str]], progress: str) -> None:
+    async def write(self, records: Sequence[tuple[SinkRecord, str]], progress: str) -> None:
         if not records or records[-1][1] != progress:
             records = [*records, (self._heartbeat(), progress)]
         first, outage, in_doubt, short_since = self._count, Outage(self._label), False, None
@@ -170,7 +170,7 @@ class JetStreamSink:
             sequence -= 1
         return None, sequence
 
-    async def _send(self, records: Sequence[tuple[Record, str]]) -> None:
+    async def _send(self, records: Sequence[tuple[SinkRecord, str]]) -> None:
         """Store the first of `records`, and as many more as suit one chain."""
         chain: list[Message] = []
         pipelined = len(records) > 1 and not await self._is_replicated()
@@ -207,9 +207,9 @@ class JetStreamSink:
         info = await self._call(self._client.describe)
         return info is None or info.config.num_replicas != 1
 
-    def _heartbeat(self) -> Record:
+    def _heartbeat(self) -> SinkRecord:
         value = b'{"ts_ms":%d}' % (time.time_ns() // 1_000_000)
-        return Record(f"{self._prefix}.heartbeat", None, value, "a heartbeat")
+        return SinkRecord(f"{self._prefix}.heartbeat", None, value, "a heartbeat")
 
 
 def _header_text(key: bytes) -> str:

@@ -28,7 +28,7 @@ from trio.to_thread import run_sync
 from .. import InvalidConfigError
 from ._errors import BrokerError
 from ._kafka_client import KafkaClient
-from ._sink import Outage, Record, Retry, Sink, fenced
+from ._sink import Outage, Retry, Sink, SinkRecord, fenced
 
 
 class _State(NamedTuple):
@@ -58,7 +58,7 @@ class KafkaSink:
             except Retry as reason:
                 await outage.wait(reason)  # noqa: ASYNC120 - a cancellation may replace it
 
-    async def write(self, records: Sequence[tuple[Record, str]], progress: str) -> None:
+    async def write(self, records: Sequence[tuple[SinkRecord, str]], progress: str) -> None:
         before, outage, in_doubt = self._count, Outage("Kafka"), False
         while self._count == before:
             try:
@@ -79,7 +79,7 @@ class KafkaSink:
     async def _fence_others(self) -> None:
         await run_sync(self._client.fence, f"gpool-relay-{self._prefix}")
 
-    async def _commit(self, records: list[Record], progress: str) -> None:
+    async def _commit(self, records: list[SinkRecord], progress: str) -> None:
         state = f"gpool1 {self._writer} {self._count + 1} {progress}".encode()
         try:
             await run_sync(self._client.commit, records, self._topic, state)

@@ -16,7 +16,7 @@ from trio.from_thread import check_cancelled
 
 from .. import ConnectError, InvalidConfigError
 from ._errors import BrokerError
-from ._sink import Record, Retry, lost, too_large
+from ._sink import Retry, SinkRecord, lost, too_large
 
 _STEP = 0.2  # The timeout of a call that the next one continues.
 _REQUEST = 1.0  # The timeout of a call that has to start over.
@@ -203,7 +203,7 @@ class KafkaClient:
             raise lost(f"the Kafka topic {topic!r} lacks records that it had acknowledged")
         return None if last is None else last.value()
 
-    def commit(self, records: Sequence[Record], topic: str, state: bytes) -> None:
+    def commit(self, records: Sequence[SinkRecord], topic: str, state: bytes) -> None:
         """Store `records` and then `state`, which goes to the first partition of `topic`."""
         assert self._producer is not None
         delivery = _Delivery(self._producer, self._committed)
@@ -221,13 +221,13 @@ class KafkaClient:
                     self._need_keys |= compacted
                     raise Retry("a compacted topic has refused a record without a key") from None
                 raise
-            delivery.send(Record(topic, b"progress", state, "the relay's progress"), 0)
+            delivery.send(SinkRecord(topic, b"progress", state, "the relay's progress"), 0)
             delivery.wait()
             _see_through(self._producer.commit_transaction)
         self._in_transaction = False
         self._committed |= delivery.offsets
 
-    def _send(self, delivery: "_Delivery", record: Record) -> None:
+    def _send(self, delivery: "_Delivery", record: SinkRecord) -> None:
         if not record.everywhere:
             if record.topic not in self._topics:
                 self.partitions(record.topic)
@@ -254,7 +254,7 @@ class _Delivery:
     def invalid_topics(self) -> set[str | None]:
         return {m.topic() for e, m in self._failures if e.code() == KafkaError.INVALID_RECORD}
 
-    def send(self, record: Record, partition: int = -1) -> None:
+    def send(self, record: SinkRecord, partition: int = -1) -> None:
         topic, key, value, self._about[record.topic], headers, _ = record
         while True:
             try:
@@ -293,7 +293,7 @@ class _Delivery:
         if sizes:  # The broker refuses a whole batch, so the largest in it is named.
             largest = max(sizes, key=len)
             topic = largest.topic() or ""
-            record = Record(topic, largest.key(), largest.value(), self._about[topic])
+            record = SinkRecord(topic, largest.key(), largest.value(), self._about[topic])
             raise too_large(record, _LIMITS)
         if self._failures:
             refused = [error for error, _ in self._failures if error.code() in _REFUSALS]

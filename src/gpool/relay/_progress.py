@@ -16,7 +16,7 @@ import re
 
 from ..cdc import Event, Position
 from ._errors import BrokerError
-from ._sink import Record
+from ._sink import SinkRecord
 
 LOADING = "loading"  # A first load has begun, and the slot is not created until it has ended.
 AT_SLOT = "slot"  # Nothing is stored yet, and the relay is to start wherever the slot is.
@@ -55,7 +55,7 @@ class Progress:
     def is_loading(self) -> bool:
         return self.place.startswith(LOADING)
 
-    def advance(self, event: Event, records: list[Record]) -> list[tuple[Record, str]]:
+    def advance(self, event: Event, records: list[SinkRecord]) -> list[tuple[SinkRecord, str]]:
         """Pass `event`. Return its records that are not stored yet, each with its progress."""
         stored, steps = 0, []
         if self._partial is not None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import trio
 
@@ -15,33 +15,42 @@ Headers = tuple[tuple[str, bytes], ...]
 _log = logging.getLogger("gpool.relay")
 
 
-class Record(NamedTuple):
+class SinkRecord(NamedTuple):
+    """A record as a sink is to store it. Read its fields by name, since more may be added."""
+
     topic: str
     key: bytes | None
+    """JSON. Records with the same topic and key must stay in order, also if it is `None`."""
     value: bytes | None
-    """`None` is a tombstone."""
+    """JSON, or `None` for a tombstone."""
     about: str
-    """The table, for error messages."""
+    """The table that it came from, for error messages."""
     headers: Headers = ()
+    """Pairs of a name and a value in JSON."""
     everywhere: bool = False
-    """Whether it concerns every row, and so must go to every partition."""
+    """Whether it concerns every row, and so must go to every partition of its topic."""
 
 
+@runtime_checkable
 class Sink(Protocol):
     """Stores records together with the relay's *progress*, a line of ASCII that it never reads.
 
-    Each call waits for as long as the broker is away. After one has raised or been cancelled,
-    only `start` and `check_fence` may follow.
+    Each call should wait for as long as the broker is away, since any error stops the relay.
+    After one has raised or been cancelled, only `start` and `check_fence` may follow.
     """
 
     async def start(self, topic_prefix: str) -> str | None:
-        """Fence every earlier writer, and return the progress that they stored, if any."""
+        """Fence every earlier writer, and return the progress that they stored, if any.
 
-    async def write(self, records: Sequence[tuple[Record, str]], progress: str) -> None:
-        """Store each record once, in order, and then `progress`.
+        A writer that is fenced can store nothing more: its `write` raises `FencedError`.
+        """
+
+    async def write(self, records: Sequence[tuple[SinkRecord, str]], progress: str) -> None:
+        """Store each record once, in order, and then `progress`. There may be no records.
 
         Each record comes with the progress that holds just after it. Whenever the process dies,
-        what is stored is some first records and the progress that goes with the last of them.
+        what is stored must be some first records and the progress that goes with the last of
+        them. A sink that stores all or nothing needs only the final `progress`.
         """
 
     async def check_fence(self) -> None:
@@ -84,7 +93,7 @@ def lost(what: str) -> PositionLostError:
     )
 
 
-def too_large(record: Record, limit: str) -> RecordTooLargeError:
+def too_large(record: SinkRecord, limit: str) -> RecordTooLargeError:
     key = "no key" if record.key is None else f"key {record.key[:200].decode(errors='replace')}"
     size = len(record.value or b"") + len(record.key or b"")
     return RecordTooLargeError(
