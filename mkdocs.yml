@@ -52,6 +52,9 @@ nav:
       - cdc/migrations.md
       - cdc/operating.md
       - relay.md
+      - relay-kafka.md
+      - relay-jetstream.md
+      - relay-checks.md
   - In production:
       - sizing.md
       - pgbouncer.md
