@@ -1,22 +1,29 @@
 """The methods with which a program watches and steers a pool, whatever its vendor."""
 
-from typing import Any
+from typing import Protocol
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._api.statistics import LeaseInfo, PoolStatistics
-from .._pooling.lender import Lender
+
+
+class Controls(Protocol):
+    """What those methods act on: a `Lender`, or something that stands for one of several."""
+
+    def describe(self, class_name: str) -> str: ...
+    def statistics(self) -> PoolStatistics: ...
+    def report_leases(self) -> list[LeaseInfo]: ...
+    def resize(self, max_conns: int | None, min_conns: int | None) -> None: ...
+    def evict(self) -> None: ...
+    async def shut_down(self) -> None: ...
 
 
 class PoolControls:
-    _lender: Lender[Any]
+    _lender: Controls
 
     def _describe(self, class_name: str) -> str:
-        config, connections = self._lender.config, self._lender.connections
-        name = f" {config.name!r}" if config.name else ""
-        size = f"{len(connections.live)} of {config.max_conns} connections"
-        return f"<{class_name}{name}, {'closed' if connections.closed else size}>"
+        return self._lender.describe(class_name)
 
     def statistics(self) -> PoolStatistics:
         """Return a snapshot of the gauges and counters, in constant time."""
@@ -24,7 +31,7 @@ class PoolControls:
 
     def leases(self) -> list[LeaseInfo]:
         """Return who holds each lent connection, longest first."""
-        return self._lender.leases.report(self._lender.now())
+        return self._lender.report_leases()
 
     @enable_ki_protection
     def resize(self, *, max_conns: int | None = None, min_conns: int | None = None) -> None:
@@ -34,8 +41,7 @@ class PoolControls:
     @enable_ki_protection
     def evict(self) -> None:
         """Replace all present connections: idle ones now, lent ones as they come back."""
-        self._lender.check_open()
-        self._lender.connections.evict()
+        self._lender.evict()
 
     async def aclose(self) -> None:
         """Close the pool, as leaving its block does.

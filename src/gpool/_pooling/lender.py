@@ -3,14 +3,14 @@
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Generic
+from typing import Generic, Self
 
 import trio
 from trio.lowlevel import current_task, enable_ki_protection, wait_task_rescheduled
 
 from .._api.errors import PoolClosedError, PoolTimeoutError, TooManyWaitersError
 from .._api.instrument import Acquired, Released
-from .._api.statistics import PoolStatistics
+from .._api.statistics import LeaseInfo, PoolStatistics
 from .._util.fork import ForkGuard
 from .._util.nursery import Background, open_background
 from .config import Config
@@ -104,6 +104,10 @@ class Lender(Generic[C]):
             raise self.closed_error()
         return got
 
+    async def lend(self) -> tuple[Self, PooledConnection[C]]:
+        """Return a connection with its lender, for code that also runs on a cluster's several."""
+        return self, self.take() or await self.wait()
+
     def _time_to_wait(self) -> float:
         """The pool's own ping or clean-up should not fail the caller who is next in line for it."""
         if len(self._waiters) <= self.connections.nearly_ready:
@@ -174,6 +178,19 @@ class Lender(Generic[C]):
             connections.retire(connections.idle[0], "evicted")
         connections.balance()
         connections.alarm.set(self.now())  # Idle connections may now be above min_conns.
+
+    def evict(self) -> None:
+        self.check_open()
+        self.connections.evict()
+
+    def describe(self, class_name: str) -> str:
+        config, connections = self.config, self.connections
+        name = f" {config.name!r}" if config.name else ""
+        size = f"{len(connections.live)} of {config.max_conns} connections"
+        return f"<{class_name}{name}, {'closed' if connections.closed else size}>"
+
+    def report_leases(self) -> list[LeaseInfo]:
+        return self.leases.report(self.now())
 
     def statistics(self) -> PoolStatistics:
         now, connections = self.now(), self.connections
