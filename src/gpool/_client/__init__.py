@@ -11,6 +11,7 @@ pass their calls to a `Runner`. There are three runners, and each stands on the 
 from .blocks import LeaseBlock, TransactionBlock
 from .client import Client, open_client
 from .lease import Lease, SetUpLease
+from .request import Request
 from .runner import Runner
 from .session import Session
 from .stream import RowStream, Source
@@ -20,6 +21,7 @@ __all__ = [
     "Client",
     "Lease",
     "LeaseBlock",
+    "Request",
     "RowStream",
     "Runner",
     "Session",

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
 from operator import methodcaller
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +13,7 @@ from .._pooling.connection_set import Connect
 from .._pooling.lender import Lender, open_lender
 from .lease import Lease, PooledLease, handle_error
 from .observation import observe, observed
+from .request import Request
 from .session import S
 
 T = TypeVar("T")
@@ -28,16 +28,16 @@ class Client(Generic[S]):
         self.lender = lender
 
     @enable_ki_protection
-    async def run(self, sql: object, *args: Any) -> Any:
-        lender = self.lender
+    async def run(self, request: Request) -> Any:
+        lender, sql = self.lender, request.sql
         if type(sql) is not str or lender.instruments.installed:
-            return await self._call(None, sql, args)
-        pooled = lender.take() or await lender.wait(methodcaller("send_early", sql, args))
+            return await self._call(request.run_as, sql, (), catch_up=False)
+        pooled = lender.take() or await lender.wait(methodcaller("send_early", request))
         try:
             if not pooled.conn.sent_early:
                 await checkpoint_if_cancelled()  # The wait for the answer is the full checkpoint.
             pooled.last_statement = sql
-            return await pooled.conn.run(sql, *args)
+            return await pooled.conn.run(request)
         except Exception as error:
             handle_error(lender, pooled, error)
             raise
@@ -45,26 +45,28 @@ class Client(Generic[S]):
             lender.release(pooled, True)
 
     def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
-        return self._call(operation, sql, args)
+        return self._call(operation, sql, args, catch_up=True)
 
     @enable_ki_protection
     async def _call(
-        self, operation: Callable[..., Awaitable[Any]] | None, sql: object, args: tuple[Any, ...]
-    ) -> Any:
+        self,
+        operation: Callable[..., Awaitable[T]],
+        sql: object,
+        args: tuple[Any, ...],
+        catch_up: bool,
+    ) -> T:
         lender = self.lender
         pooled = lender.take() or await lender.wait()
         session = pooled.conn
         try:
             await checkpoint_if_cancelled()
-            fn = session.run
-            if operation is not None:
+            if catch_up:
                 await session.catch_up()
-                fn = partial(operation, session)
             pooled.last_statement = text = sql if type(sql) is str else session.render(sql)
             if lender.instruments.installed:
                 finish = observe(lender.instruments, session.backend_pid, text)
-                return await observed(finish, fn, text, *args)
-            return await fn(text, *args)
+                return await observed(finish, operation, session, text, *args)
+            return await operation(session, text, *args)
         except Exception as error:
             handle_error(lender, pooled, error)
             raise

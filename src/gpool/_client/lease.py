@@ -13,7 +13,6 @@ Invariants:
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 import trio
@@ -25,6 +24,7 @@ from .._pooling.connection_set import PATIENCE
 from .._pooling.instruments import Instruments
 from .._pooling.lender import Lender
 from .observation import observe, observed
+from .request import Request
 from .session import S
 
 T = TypeVar("T")
@@ -42,10 +42,11 @@ class Lease(ABC, Generic[S]):
         self._released = False
 
     @enable_ki_protection
-    async def run(self, sql: object, *args: Any) -> Any:
+    async def run(self, request: Request) -> Any:
         """The fast path. It repeats parts of `_call` and `enter`, which saves a twentieth."""
+        sql = request.sql
         if type(sql) is not str or self.instruments.installed or not self._begin_turn_now(sql):
-            return await self._call(None, sql, args)
+            return await self._call(request.run_as, sql, (), catch_up=False)
         session = self.session
         state, in_transaction = session.transactions, False
         try:
@@ -53,7 +54,7 @@ class Lease(ABC, Generic[S]):
                 state.check_usable(state.levels[-1], state.begin_deferred or session.in_transaction)
             in_transaction = bool(state.levels) or session.in_transaction
             await checkpoint_if_cancelled()
-            result = await session.run(sql, *args)
+            result = await session.run(request)
         except BaseException as error:
             try:
                 self.failed(error, in_transaction)
@@ -66,7 +67,7 @@ class Lease(ABC, Generic[S]):
         return result
 
     def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
-        return self._call(operation, sql, args)
+        return self._call(operation, sql, args, catch_up=True)
 
     async def borrow(self) -> Self:
         return self
@@ -92,23 +93,25 @@ class Lease(ABC, Generic[S]):
 
     @enable_ki_protection
     async def _call(
-        self, operation: Callable[..., Awaitable[T]] | None, sql: object, args: tuple[Any, ...]
+        self,
+        operation: Callable[..., Awaitable[T]],
+        sql: object,
+        args: tuple[Any, ...],
+        catch_up: bool,
     ) -> T:
         session = self.session
         await self.enter()
         in_transaction = bool(session.transactions.levels) or session.in_transaction
         try:
             await checkpoint_if_cancelled()
-            fn = session.run
-            if operation is not None:
+            if catch_up:
                 await session.catch_up()
-                fn = partial(operation, session)
             text = sql if type(sql) is str else session.render(sql)
             self.note_statement(text)
             if self.instruments.installed:
                 finish = observe(self.instruments, session.backend_pid, text)
-                return await observed(finish, fn, text, *args)  # type: ignore[no-any-return]
-            return await fn(text, *args)  # type: ignore[no-any-return]
+                return await observed(finish, operation, session, text, *args)
+            return await operation(session, text, *args)
         except BaseException as error:
             self.failed(error, in_transaction)
             raise

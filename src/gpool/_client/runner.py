@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 from .lease import Lease
+from .request import Request
 from .session import S
 
 T = TypeVar("T")
@@ -16,8 +17,8 @@ class Runner(Protocol[S]):
     def lends(self) -> bool:
         """Whether `borrow` makes a new lease, which its caller must then release."""
 
-    def run(self, sql: object, *args: Any) -> Awaitable[Any]:
-        """Return `session.run(sql_text, *args)`. This is the fast path, for one statement."""
+    def run(self, request: Request) -> Awaitable[Any]:
+        """Return `session.run(request)`. This is the fast path, for one statement."""
 
     def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
         """Return `operation(session, sql_text, *args)`."""

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from .._pooling.connection import Poolable
+from .request import Request
 from .state import Mark, RollBack, TransactionState
 
 
@@ -14,8 +15,8 @@ class Session(Poolable, ABC):
     Any async method may be cancelled. The session is then `busy` until `interrupt` has run.
     """
 
-    run: Callable[..., Awaitable[Any]]
-    """Runs one statement, as `run(sql, *args)`. It sees to its own `catch_up`."""
+    run: Callable[[Any], Awaitable[Any]]
+    """Runs one statement, given the vendor's own `Request`. It sees to its own `catch_up`."""
 
     def __init__(self) -> None:
         self.transactions = TransactionState()
@@ -39,8 +40,8 @@ class Session(Poolable, ABC):
     def render(self, sql: object) -> str:
         """Return the text of a statement that the caller gave as something other than a str."""
 
-    def send_early(self, sql: str, args: tuple[Any, ...]) -> None:
-        """Perhaps start `run(sql, *args)` for a waiter, in the step that hands it this session.
+    def send_early(self, request: Request) -> None:
+        """Perhaps start `run(request)` for a waiter, in the step that hands it this session.
 
         The answer is then often there when the waiter wakes. This must not raise.
         """

@@ -15,6 +15,7 @@ from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, e
 from .._api.errors import CommitUnknownError, TransactionAbortedError
 from .._api.instrument import TransactionFinished
 from .lease import Lease
+from .request import Request
 from .session import S
 from .state import Level
 
@@ -67,10 +68,10 @@ class Transaction(Generic[S]):
             return await Transaction.begin(lease, None)
         return Transaction(lease, session.transactions.open_deferred())
 
-    def run(self, sql: object, *args: Any) -> Awaitable[Any]:
+    def run(self, request: Request) -> Awaitable[Any]:
         if self._level.ended:
             self._level.check_open()
-        return self._lease.run(sql, *args)
+        return self._lease.run(request)
 
     def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
         self._level.check_open()

@@ -17,7 +17,7 @@ from .._util import checks
 from ._cursors import Answer, Arguments
 from ._driver import Modes
 from ._operations import QuerySource, executemany, make_rows
-from ._session import ThreadSession
+from ._session import ThreadRequest, ThreadSession
 from ._sqltext import QUERIES, WRITES, first_word
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Executor:
     async def execute(self, sql: str, /, *args: object, params: Params | None = None) -> Result:
         """Run a statement. Without arguments `sql` may be a script; its last result is returned."""
         given = _arguments(args, params)
-        answer: Answer = await self._runner.run(sql, given, given is None)
+        answer: Answer = await self._runner.run(ThreadRequest(sql, given, script=given is None))
         rows = make_rows(answer.rows, answer.columns, Row)
         count = len(rows) if answer.columns else max(answer.rowcount, 0)
         return Result(count, _status(answer.word, count), rows, answer.columns, answer.lastrowid)
@@ -76,7 +76,7 @@ class Executor:
     ) -> Any:
         """Return all rows, as `Row`s or as `into`: `tuple`, `dict`, or a class built by name."""
         check_into(into)
-        answer = _whole(await self._runner.run(sql, _arguments(args, params), False))
+        answer = _whole(await self._runner.run(ThreadRequest(sql, _arguments(args, params))))
         return make_rows(answer.rows, answer.columns, into)
 
     @overload
@@ -92,12 +92,12 @@ class Executor:
     ) -> Any:
         """Return the first row, or `None`."""
         check_into(into)
-        answer = _whole(await self._runner.run(sql, _arguments(args, params), False))
+        answer = _whole(await self._runner.run(ThreadRequest(sql, _arguments(args, params))))
         return make_rows(answer.rows[:1], answer.columns, into)[0] if answer.rows else None
 
     async def fetchval(self, sql: str, /, *args: object, params: Params | None = None) -> Any:
         """Return the first value of the first row, or `None`."""
-        answer = _whole(await self._runner.run(sql, _arguments(args, params), False))
+        answer = _whole(await self._runner.run(ThreadRequest(sql, _arguments(args, params))))
         return answer.rows[0][0] if answer.rows else None
 
     @overload

@@ -20,7 +20,7 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .._api.errors import CommitUnknownError, InvalidConfigError
-from .._client import Session
+from .._client import Request, Session
 from .._client.state import RollBack
 from .._pooling.instruments import Instruments
 from .._util.fork import watch_for_fork
@@ -33,6 +33,15 @@ T = TypeVar("T")
 
 # Most abandoned statements end this soon by themselves, which is cheaper than stopping them.
 _GRACE = 0.01
+
+
+class ThreadRequest(Request):
+    """With `script`, the SQL may be several statements."""
+
+    __slots__ = ("args", "script")
+
+    def __init__(self, sql: str, args: Arguments | None, script: bool = False) -> None:
+        self.sql, self.args, self.script = sql, args, script
 
 
 class ThreadSession(Session):
@@ -131,8 +140,9 @@ class ThreadSession(Session):
             raise TypeError(f"a statement must be a str, not {type(sql).__name__}")
         return str.__str__(sql)
 
-    async def _run(self, sql: str, args: Arguments | None, script: bool) -> Answer:
-        return await self._outcome(self._submit(self.driver.run, sql, args, script))
+    async def _run(self, request: ThreadRequest) -> Answer:
+        job = self._submit(self.driver.run, request.sql, request.args, request.script)
+        return await self._outcome(job)
 
     async def open_stream(
         self, reader: Reader, sql: str, args: Arguments | None, *, exclusive: bool
@@ -264,7 +274,7 @@ class ThreadSession(Session):
 
     async def reset(self) -> None:
         if self._reset_query is not None:
-            await self._run(self._reset_query, None, True)
+            await self._run(ThreadRequest(self._reset_query, None, script=True))
             if self.in_transaction:
                 raise InvalidConfigError("reset_query left a transaction open")
 

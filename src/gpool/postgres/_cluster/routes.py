@@ -15,7 +15,7 @@ import psycopg
 from trio.lowlevel import enable_ki_protection
 
 from ..._api.errors import InvalidConfigError
-from ..._client import Lease, Runner, TransactionBlock
+from ..._client import Lease, Request, Runner, TransactionBlock
 from .._pool import Executor, Transaction
 from .._pool.pool import Lending
 from .._session.begin import BeginOptions, Isolation, Settings
@@ -48,16 +48,16 @@ class _Route(ABC):
         return server.runner
 
     @enable_ki_protection
-    async def run(self, sql: object, *args: Any) -> Any:
+    async def run(self, request: Request) -> Any:
         # This repeats the first round of `_send`, which saves a few percent of a point query.
         # A server that is picked without a wait is never a fallback, so it needs no guard.
         unreachable: list[Server] = []
         if server := self._pick():
             try:
-                return await server.runner.run(sql, *args)
+                return await server.runner.run(request)
             except Redirected as reason:
                 _note(server, reason, unreachable)
-        return await self._send(lambda runner: runner.run(sql, *args), unreachable)
+        return await self._send(lambda runner: runner.run(request), unreachable)
 
     def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
         return self._send(lambda runner: runner.call(operation, sql, *args), [])
@@ -141,14 +141,14 @@ class _ReadOnly:
     def __init__(self, runner: Runner[PostgresSession]) -> None:
         self._runner = runner
 
-    async def run(self, sql: object, *args: Any) -> Any:
+    async def run(self, request: Request) -> Any:
         try:
-            return await self._in_transaction(lambda tx: tx.run(sql, *args))
+            return await self._in_transaction(lambda tx: tx.run(request))
         except psycopg.Error as error:
             if not was_stale(error):
                 raise
         # A pool prepares a stale statement anew, unseen. Inside a transaction it could not.
-        return await self._in_transaction(lambda tx: tx.run(sql, *args))
+        return await self._in_transaction(lambda tx: tx.run(request))
 
     def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
         return self._in_transaction(lambda tx: tx.call(operation, sql, *args))

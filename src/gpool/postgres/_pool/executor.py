@@ -16,6 +16,7 @@ from ..._client import RowStream, Runner, TransactionBlock
 from ..._rows import Result, Row, check_into
 from .._session import copy_in, pipeline
 from .._session.begin import Isolation, Settings, read_begin_options
+from .._session.request import PostgresRequest
 from .._session.session import PostgresSession
 from .._session.sources import CopyOutSource, QuerySource
 from .._sql.names import Table, TableName
@@ -43,12 +44,10 @@ class Executor(Fetching):
         self, sql: Query, /, *args: object, params: Params | None = None, prepare: bool = True
     ) -> Result:
         """Run a statement. Without arguments `sql` may be a script; its last result is returned."""
-        given: Any = args
-        if params is not None or type(sql) is not str:
-            sql, given = combine(sql, args, params)
-        if given == ():
-            return await self._runner.call(PostgresSession.run_script, sql)
-        result: Result = await self._runner.run(sql, given, prepare, summary, Row)
+        request = PostgresRequest(sql, args, params, prepare, summary)
+        if request.args == ():
+            return await self._runner.call(PostgresSession.run_script, request.sql)
+        result: Result = await self._runner.run(request)
         return result
 
     async def executemany(

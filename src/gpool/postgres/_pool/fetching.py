@@ -3,15 +3,16 @@
 from collections.abc import Awaitable
 from typing import Any, Protocol, TypeVar, overload
 
-from ..._rows import Row, check_into
-from .._values.placeholders import Params, Query, combine
+from ..._rows import Row
+from .._session.request import PostgresRequest
+from .._values.placeholders import Params, Query
 from .._values.results import all_rows, first_row, first_value
 
 T = TypeVar("T")
 
 
 class RunsStatements(Protocol):
-    def run(self, sql: object, *args: Any) -> Awaitable[Any]: ...
+    def run(self, request: PostgresRequest, /) -> Awaitable[Any]: ...
 
 
 class Fetching:
@@ -46,12 +47,7 @@ class Fetching:
         prepare: bool = True,
     ) -> Any:
         """Return all rows, as `Row`s or as `into`: `tuple`, `dict`, or a class built by name."""
-        if into is not Row:
-            check_into(into)
-        given: Any = args
-        if params is not None or type(sql) is not str:
-            sql, given = combine(sql, args, params)
-        return await self._runner.run(sql, given, prepare, all_rows, into)
+        return await self._runner.run(PostgresRequest(sql, args, params, prepare, all_rows, into))
 
     @overload
     async def fetchrow(
@@ -77,18 +73,10 @@ class Fetching:
         prepare: bool = True,
     ) -> Any:
         """Return the first row, or `None`."""
-        if into is not Row:
-            check_into(into)
-        given: Any = args
-        if params is not None or type(sql) is not str:
-            sql, given = combine(sql, args, params)
-        return await self._runner.run(sql, given, prepare, first_row, into)
+        return await self._runner.run(PostgresRequest(sql, args, params, prepare, first_row, into))
 
     async def fetchval(
         self, sql: Query, /, *args: object, params: Params | None = None, prepare: bool = True
     ) -> Any:
         """Return the first value of the first row, or `None`."""
-        given: Any = args
-        if params is not None or type(sql) is not str:
-            sql, given = combine(sql, args, params)
-        return await self._runner.run(sql, given, prepare, first_value, None)
+        return await self._runner.run(PostgresRequest(sql, args, params, prepare, first_value))

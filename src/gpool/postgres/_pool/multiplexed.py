@@ -1,9 +1,8 @@
 """`pool.multiplexed`, as the program sees it."""
 
-from typing import Any
-
-from ..._rows import Result, Row
-from .._values.placeholders import Params, Query, combine
+from ..._rows import Result
+from .._session.request import PostgresRequest
+from .._values.placeholders import Params, Query
 from .._values.results import summary
 from .fetching import Fetching
 
@@ -22,8 +21,7 @@ class Multiplexed(Fetching):
         self, sql: Query, /, *args: object, params: Params | None = None, prepare: bool = True
     ) -> Result:
         """Run one statement."""
-        given: Any = args
-        if params is not None or type(sql) is not str:
-            sql, given = combine(sql, args, params)
-        result: Result = await self._runner.run(sql, given, prepare, summary, Row)
+        result: Result = await self._runner.run(
+            PostgresRequest(sql, args, params, prepare, summary)
+        )
         return result

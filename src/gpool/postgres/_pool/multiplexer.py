@@ -32,9 +32,9 @@ from ..._pooling.connection import PooledConnection
 from .._session import loading
 from .._session.failures import was_stale
 from .._session.loading import ROWS_PER_SLICE
+from .._session.request import PostgresRequest
 from .._session.session import PostgresSession
 from .._session.shared import MOST_CALLS, SharedSession
-from .._values.results import Load
 from .._values.standalone import check_stands_alone
 
 _Pooled = PooledConnection[PostgresSession]
@@ -76,14 +76,14 @@ class Multiplexer:
         self._sent_back: dict[str, _Queue] = {}  # Ours too, by the SQL that each needs described.
 
     @enable_ki_protection
-    async def run(self, sql: Any, args: Any, prepare: bool, how: Load, into: Any) -> Any:
+    async def run(self, request: PostgresRequest) -> Any:
         """This is one function because each further coroutine costs a call about 3%."""
-        lender, task = self._lender, current_task()
+        lender, task, sql = self._lender, current_task(), request.sql
         if type(sql) is str:
             check_stands_alone(sql)
         if lender.leases.encloses(task):
             # The callers ahead of it might be waiting for the locks of that very lease.
-            return await self._client.call(_run_by_itself, sql, args, prepare, how, into)
+            return await self._client.call(_run_by_itself, sql, request)
         await checkpoint_if_cancelled()
         now = since = lender.now()
         rounds, may_retry = 0, True
@@ -99,23 +99,26 @@ class Multiplexer:
                 pooled, shared = borrowed.pooled, borrowed.shared
                 try:
                     if type(sql) is not str:
-                        check_stands_alone(sql := pooled.conn.render(sql))
-                    transformer, call = shared.transformer, shared.send(sql, args, prepare, now)
+                        sql = request.sql = pooled.conn.render(sql)
+                        check_stands_alone(sql)
+                    transformer, call = shared.transformer, shared.send(request, now)
                     if call is None and borrowed.is_shared:
                         continue
                     pooled.last_statement = sql
                     if lender.instruments.installed and finish is None:
                         finish = observe(lender.instruments, pooled.conn.backend_pid, sql)
                     if call is None:
-                        value = await pooled.conn.run(sql, args, prepare, how, into)
+                        value = await pooled.conn.run(request)
                         break
                     if not borrowed.is_shared:
                         self._share(borrowed, sql)
                     result, names = await shared.wait_for(call, task), call.statement.column_names
                     if result.ntuples <= ROWS_PER_SLICE:
-                        value = how(transformer, result, names, into)
+                        value = request.load(transformer, result, names, request.into)
                     else:
-                        value = await loading.load(how, transformer, result, names, into)
+                        value = await loading.load(
+                            request.load, transformer, result, names, request.into
+                        )
                     break
                 except psycopg.Error as error:
                     if not (may_retry and borrowed.is_shared and was_stale(error)):
@@ -213,6 +216,6 @@ class Multiplexer:
         self._lender.release(borrowed.pooled, just_used=True)
 
 
-async def _run_by_itself(session: PostgresSession, sql: str, *args: Any) -> Any:
+async def _run_by_itself(session: PostgresSession, sql: str, request: PostgresRequest) -> Any:
     check_stands_alone(sql)
-    return await session.run(sql, *args)
+    return await request.run_as(session, sql)

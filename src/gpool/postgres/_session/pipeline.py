@@ -6,7 +6,7 @@ Statements are unnamed, so nothing goes stale and poolers need no care.
 """
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from trio.lowlevel import cancel_shielded_checkpoint, disable_ki_protection
 from ..._api.batch import Batch
 from ..._rows import Result, Row
 from .._values import arguments, placeholders, results, sqltext
-from .._values.arguments import Types, Values
+from .._values.bound import Bound
 from .._wire.link import COPYING, FATAL_ERROR, check
 from . import loading
 from .cache import Statement
@@ -121,37 +121,39 @@ class _Pipeline:
             raise
 
     @disable_ki_protection  # The rows come from the user's code, which may block.
-    def _dump_each(
-        self, texts: Iterable[str], rows: Iterable[Any]
-    ) -> Iterator[tuple[int, str, Sequence[Any], tuple[Values, Types, Any, Sequence[int]]]]:
+    def _bind_each(self, texts: Iterable[str], rows: Iterable[Any]) -> Iterator[Bound]:
         transformer = self._session.converter.transformer()
         for index, (sql, args) in enumerate(zip(texts, rows, strict=False)):
             try:
-                if type(args) is not tuple:
-                    if isinstance(args, Mapping):
-                        sql, args = _by_position(sql, args)
+                if type(args) is not tuple and not isinstance(args, Mapping):
                     arguments.check_row(args)
-                dumped = arguments.dump(transformer, args)
+                try:
+                    bound = Bound(transformer, sql, args)
+                except psycopg.ProgrammingError:
+                    if sqltext.highest_parameter(sql):  # Then a mapping is the wrong kind of row.
+                        arguments.check_row(args)
+                    raise
             except Exception as error:
                 self._blame(error, index, sql)
                 raise
-            yield index, sql, args, dumped
+            yield bound
 
     async def _send_all(self, texts: Iterable[str], rows: Iterable[Any]) -> None:
         pending, send = self._pending, self._pgconn.send_query_prepared
         key: object = None  # The SQL and the types that can be sent without a new Parse.
         budget, binary = _BYTES_PER_TURN, 0
-        for index, sql, args, (values, types, formats, containers) in self._dump_each(texts, rows):
-            if containers or key != (sql, types):
+        for index, bound in enumerate(self._bind_each(texts, rows)):
+            sql, values = bound.sql, bound.values
+            if bound.containers or key != (sql, bound.types):
                 try:
-                    parsed = await self._parse(sql, types, args, values, containers)
+                    parsed = await self._parse(bound)
                 except Exception as error:
                     if error is not self._error:
                         self._blame(error, index, sql)
                     raise
                 key, binary = (sql, parsed.types), parsed.binary
                 budget -= len(parsed.text)
-            send(b"", values, formats, binary)
+            send(b"", values, bound.formats, binary)
             pending.append(index)
             budget -= _OVERHEAD + sum(map(len, filter(None, values)))
             if budget < 0:
@@ -161,26 +163,24 @@ class _Pipeline:
                 if self._error is not None:
                     return
 
-    async def _parse(
-        self, sql: str, types: Types, args: Sequence[Any], values: Values, containers: Sequence[int]
-    ) -> Statement:
+    async def _parse(self, bound: Bound) -> Statement:
         """Make the server's unnamed statement one that takes these arguments."""
-        session, found = self._session, self._found
+        session, found, sql, types = self._session, self._found, bound.sql, bound.types
         same = found is not None and found.sql == sql and len(found.types) == len(types)
         if found is not None and same and sqltext.is_plain_insert(sql):
             # A NULL need not cost a Parse here, where its type cannot sway another argument's.
-            previous = zip(found.types, types, args, strict=True)
+            previous = zip(found.types, types, bound.args, strict=True)
             types = tuple([old if arg is None else new for old, new, arg in previous])
         if found is None or not same or found.types != types:
             found = self._found = session.cache.get(sql, types, prepare=False)
-        elif self._parsed is not None and self._parsed.types == types and not containers:
+        elif self._parsed is not None and self._parsed.types == types and not bound.containers:
             return self._parsed
-        if session.statements.needs_describing(found, containers):
+        if session.statements.needs_describing(found, bound):
             if self._begun:  # Earlier items may have made the table, so they go first.
                 self._link.sync()
                 await self._read_to_sync()
             self._parsed = None
-        ready = await session.statements.make_ready(found, args, values, containers)
+        ready = await session.statements.make_ready(found, bound)
         if self._parsed is None or (self._parsed.sql, self._parsed.types) != (sql, ready.types):
             self._pgconn.enter_pipeline_mode()
             if self._commits and not self._begun:
@@ -266,12 +266,3 @@ class _Pipeline:
         if self._error is not None:
             raise self._error
         check(rest)
-
-
-def _by_position(sql: str, params: Mapping[str, object]) -> tuple[str, Sequence[object]]:
-    try:
-        return placeholders.by_position(sql, params)
-    except psycopg.ProgrammingError:
-        if sqltext.highest_parameter(sql):  # Then it is the row that is wrong, not the SQL.
-            arguments.check_row(params)
-        raise

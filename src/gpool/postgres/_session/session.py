@@ -23,6 +23,7 @@ from .cache import Epoch, StatementCache
 from .effects import Effects
 from .failures import failure
 from .outcome import await_outcome
+from .request import PostgresRequest
 from .statements import Statements
 
 T = TypeVar("T")
@@ -104,7 +105,9 @@ class PostgresSession(Session):
     async def run_script(self, sql: str) -> Result:
         if self.converter.floats_are_rounded and sqltext.is_one_query(sql):
             # A simple query's results are always text, which would lose digits.
-            return cast(Result, await self.run(sql, (), False, results.summary, Row))
+            return cast(
+                Result, await self.run(PostgresRequest(sql, (), None, False, results.summary))
+            )
         if (result := await self.send_script(sql)).status in COPYING:
             raise failure(self.cache, None, result)
         if result.ntuples and self.effects.settings_stale:

@@ -16,7 +16,6 @@ Invariants:
 
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import psycopg
 import trio
@@ -26,10 +25,12 @@ from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 
 from ..._api.errors import CommitUnknownError
 from ..._util.nursery import Background
+from .._values.bound import Bound
 from .._wire.link import BAD, FATAL_ERROR, PIPELINE_SYNC, server_error
 from .._wire.undocumented import sync_without_flush
 from .cache import Statement
 from .failures import SUCCEEDED, failure
+from .request import PostgresRequest
 from .session import PostgresSession
 
 # A session takes no more calls while it is past any of these.
@@ -88,7 +89,7 @@ class SharedSession:
             return 0
         return MOST_CALLS - len(calls)
 
-    def send(self, sql: str, args: Any, prepare: bool, now: float) -> Call | None:
+    def send(self, request: PostgresRequest, now: float) -> Call | None:
         """Send a statement, or return `None` if it has to run in the ordinary way.
 
         The caller must go on to `wait_for` the call before it waits for anything else.
@@ -96,16 +97,17 @@ class SharedSession:
         if self._stopped or self._bytes >= MOST_BYTES or not self._session.may_share:
             return None
         try:
-            bound = self._statements.bind_now(self.transformer, sql, args, prepare)
+            bound = Bound(self.transformer, request.sql, request.args)
+            statement = self._statements.find_ready(self.transformer, bound, request.prepare)
         except Exception:  # The ordinary way will meet the same error, and raise it.
             return None
-        if bound is None:
+        if statement is None:
             return None
-        self._calls.append(call := Call(bound[0], now))
+        self._calls.append(call := Call(statement, now))
         try:
             if not self._tasks:
                 self._pgconn.enter_pipeline_mode()
-            call.size = self._statements.send(*bound)
+            call.size = self._statements.send(statement, bound)
             sync_without_flush(self._pgconn)
             self._bytes += call.size
             self._unwritten += 1

@@ -8,7 +8,8 @@ from psycopg.adapt import PyFormat
 from psycopg.pq.abc import PGresult
 
 from ..._client import Source
-from .._values import arguments, placeholders, results, sqltext
+from .._values import placeholders, results, sqltext
+from .._values.bound import Bound
 from .._values.placeholders import Arguments
 from .._wire.link import COPY_OUT, COPYING, FATAL_ERROR, check
 from .cache import Statement
@@ -35,8 +36,8 @@ class QuerySource(Source[PostgresSession, Any]):
         if session.in_transaction:
             await self._declare(session, sql)
         else:
-            self._statement, values, formats = await session.statements.bind(sql, self._args)
-            session.statements.send(self._statement, values, formats)
+            self._statement, bound = await session.statements.bind_unnamed(sql, self._args)
+            session.statements.send(self._statement, bound)
             session.read_rows_in_chunks(_ROWS_PER_CHUNK)
             await session.link.flush()
         return await self.read(session)
@@ -45,9 +46,9 @@ class QuerySource(Source[PostgresSession, Any]):
         name = session.transactions.new_name()
         try:
             declare = f"DECLARE {name} NO SCROLL CURSOR FOR {sql}"
-            statement, values, formats = await session.statements.bind(declare, self._args)
+            statement, bound = await session.statements.bind_unnamed(declare, self._args)
             session.cache.forget(statement)  # The cursor's name will not come again.
-            session.statements.send(statement, values, formats)
+            session.statements.send(statement, bound)
             if (result := (await session.link.collect())[-1]).status == FATAL_ERROR:
                 raise failure(session.cache, statement, result)
         except (psycopg.errors.SyntaxError, psycopg.errors.FeatureNotSupported) as error:
@@ -121,22 +122,22 @@ class CopyOutSource(Source[PostgresSession, bytes]):
 
 async def _with_literals(session: PostgresSession, sql: str, given: Arguments) -> str:
     """COPY cannot bind, so write each argument into it, with the type that binding would give."""
-    sql, args = (sql, given) if isinstance(given, tuple) else placeholders.by_position(sql, given)
+    transformer = session.converter.transformer()
+    bound = Bound(transformer, sql, given)
+    sql, args, values, containers = bound.sql, bound.args, bound.values, bound.containers
     sqltext.check_arguments(sql, len(args))
     if "\\" in sql and session.pgconn.parameter_status(b"standard_conforming_strings") != b"on":
         raise psycopg.ProgrammingError(
             "with standard_conforming_strings off, a COPY with arguments can have no backslash"
         )
-    transformer = session.converter.transformer()
-    values, bound_as, _, containers = arguments.dump(transformer, args)
-    types = list(bound_as)
+    types = list(bound.types)
     if containers:
         query = sqltext.first_bracketed(sql)
         inner = tuple(args[: sqltext.highest_parameter(query)])
         if containers[-1] >= len(inner):
             raise psycopg.ProgrammingError("a list or dict can stand only in COPY's own query")
-        statement, values[: len(inner)], _ = await session.statements.bind(query, inner)
-        types[: len(inner)] = statement.types
+        statement, filled = await session.statements.bind_unnamed(query, inner)
+        values[: len(inner)], types[: len(inner)] = filled.values, statement.types
 
     def literal(placeholder: str) -> str:
         if not placeholder[1:].isdigit() or (at := int(placeholder[1:]) - 1) < 0:

@@ -11,7 +11,7 @@ Invariants:
   transaction just as an error in running would.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import psycopg
@@ -19,9 +19,10 @@ from psycopg.abc import Transformer
 from psycopg.pq.abc import PGresult
 
 from ..._client.state import TransactionState
-from .._values import arguments, placeholders, results, sqltext
-from .._values.arguments import AUTO, Values
+from .._values import arguments, results, sqltext
+from .._values.bound import Bound
 from .._values.converter import Converter
+from .._values.placeholders import Arguments
 from .._wire.link import FATAL_ERROR, HUGE, IDLE, Link
 from . import loading
 from .cache import Statement, StatementCache
@@ -29,8 +30,7 @@ from .effects import Effects
 from .expected_types import ExpectedTypes
 from .failures import SUCCEEDED, failure, was_stale
 from .loading import ROWS_PER_SLICE
-
-Bound = tuple[Statement, Values, Any]  # The last is the values' formats.
+from .request import PostgresRequest
 
 
 class Statements:
@@ -53,8 +53,7 @@ class Statements:
         self._transactions = transactions
         self._catch_up = catch_up
 
-    async def run(self, sql: str, args: Any, prepare: bool, how: results.Load, into: Any) -> Any:
-        """The fast path. It repeats parts of `bind`, which saves a coroutine in every call."""
+    async def run(self, request: PostgresRequest) -> Any:
         may_retry, link = True, self._link
         transformer: Any
         while True:
@@ -64,86 +63,80 @@ class Statements:
             else:
                 if self._effects.settings_stale:
                     await self._catch_up()
-                text, given = (
-                    (sql, args) if type(args) is tuple else placeholders.by_position(sql, args)
-                )
                 transformer = self._converter.transformer()
-                values, types, formats, containers = arguments.dump(transformer, given)
-                statement = self._cache.get(text, types, prepare)
-                if containers or statement.ready_for is not transformer:
-                    statement = await self.make_ready(statement, given, values, containers)
+                bound = Bound(transformer, request.sql, request.args)
+                statement = self._cache.get(bound.sql, bound.types, request.prepare)
+                if bound.containers or statement.ready_for is not transformer:
+                    statement = await self.make_ready(statement, bound)
                 if self._transactions.begin_deferred:
-                    result = await self._run_with_begin(statement, values, formats)
+                    result = await self._run_with_begin(statement, bound)
                 else:
-                    self.send(statement, values, formats)
+                    self.send(statement, bound)
                     result = (await link.collect())[-1]
             if result.status in SUCCEEDED:
+                load, names = request.load, statement.column_names
                 if result.ntuples <= ROWS_PER_SLICE and statement.name:
-                    return how(transformer, result, statement.column_names, into)
+                    return load(transformer, result, names, request.into)
                 self.check_format(statement, result)
-                return await loading.load(how, transformer, result, statement.column_names, into)
+                return await loading.load(load, transformer, result, names, request.into)
             error = failure(self._cache, statement, result)
             if not (may_retry and was_stale(error)) or self._pgconn.transaction_status != IDLE:
                 raise error
             may_retry = False
 
-    async def _run_with_begin(self, statement: Statement, values: Values, formats: Any) -> PGresult:
+    async def _run_with_begin(self, statement: Statement, bound: Bound) -> PGresult:
         self._transactions.take_deferred_begin()
         self._pgconn.enter_pipeline_mode()
         self._pgconn.send_query_params(b"BEGIN", None)
-        self.send(statement, values, formats)
+        self.send(statement, bound)
         self._link.sync()
         begun, *rest = await self._link.collect()
         return begun if begun.status == FATAL_ERROR else rest[-1]
 
-    def send_early(self, sql: str, call: tuple[Any, ...]) -> None:
+    def send_early(self, request: PostgresRequest) -> None:
         """Send a prepared statement with plain arguments. All else is left to `run`.
 
-        `call` holds the rest of `run`'s arguments. This runs in the task that releases the
-        connection, which is no place for a wait, an error, or the user's own dumpers.
+        This runs in the task that releases the connection, which is no place for a wait, an
+        error, or the user's own dumpers.
         """
-        args, prepare, _, _ = call
+        args = request.args
+        if type(args) is dict:
+            given: Iterable[object] = args.values()
+        elif type(args) is tuple:
+            given = args
+        else:
+            return
         try:
-            if type(args) is not tuple:
-                if type(args) is not dict:
-                    return
-                sql, args = placeholders.by_position(sql, args)
             transformer = self._converter.transformer()
-            if self._converter.plain.issuperset(map(type, args)):
-                values = transformer.dump_sequence(args, AUTO)
-                statement = self._cache.get(sql, transformer.types or (), prepare)
+            if self._converter.plain.issuperset(map(type, given)):
+                bound = Bound(transformer, request.sql, args)
+                statement = self._cache.get(bound.sql, bound.types, request.prepare)
                 if statement.ready_for is transformer and not self._effects.settings_stale:
-                    self.send(statement, values, transformer.formats)  # type: ignore[arg-type]
+                    self.send(statement, bound)
                     self.sent_early = statement
         except Exception:  # Nothing was sent. `run` will meet the same error, and raise it.
             return
 
-    def bind_now(
-        self, transformer: Transformer, sql: str, args: Any, prepare: bool
-    ) -> Bound | None:
+    def find_ready(self, transformer: Transformer, bound: Bound, prepare: bool) -> Statement | None:
         """Return a statement that is ready, or `None` if the server must be asked first."""
         if self._effects.settings_stale:
             return None
-        if type(args) is not tuple:
-            sql, args = placeholders.by_position(sql, args)
-        values, types, formats, containers = arguments.dump(transformer, args)
-        statement = self._cache.get(sql, types, prepare)
-        if containers or statement.ready_for is not transformer:
-            if self.needs_describing(statement, containers):
+        statement = self._cache.get(bound.sql, bound.types, prepare)
+        if bound.containers or statement.ready_for is not transformer:
+            if self.needs_describing(statement, bound):
                 return None
-            statement = self.make_ready_now(statement, args, values, containers)
-        return statement, values, formats
+            return self._make_ready_now(statement, bound)
+        return statement
 
-    async def bind(self, sql: str, args: Any) -> Bound:
-        """Return an unnamed statement that is ready, with its values and their formats."""
-        if type(args) is not tuple:
-            sql, args = placeholders.by_position(sql, args)
-        values, types, formats, containers = arguments.dump(self._converter.transformer(), args)
-        statement = self._cache.get(sql, types, prepare=False)
-        return await self.make_ready(statement, args, values, containers), values, formats
+    async def bind_unnamed(self, sql: str, args: Arguments) -> tuple[Statement, Bound]:
+        """Return a statement that is ready, and that leaves nothing behind on the server."""
+        bound = Bound(self._converter.transformer(), sql, args)
+        statement = self._cache.get(bound.sql, bound.types, prepare=False)
+        return await self.make_ready(statement, bound), bound
 
-    def send(self, statement: Statement, values: Values, formats: Any) -> int:
+    def send(self, statement: Statement, bound: Bound) -> int:
         """Hand a statement to libpq, and return about how many bytes that is."""
+        values, formats = bound.values, bound.formats
         if statement.effects:
             self._effects.note(statement.effects)
         if statement.name:
@@ -160,38 +153,36 @@ class Statements:
             self._link.note_size(size)
         return size
 
-    def needs_describing(self, statement: Statement, containers: Sequence[int]) -> bool:
+    def needs_describing(self, statement: Statement, bound: Bound) -> bool:
         """Whether `make_ready` will talk to the server."""
+        containers = bound.containers
         if statement.name or containers:
             types = statement.parameter_types
             if types is None or any(types[at] not in self.expected_types for at in containers):
                 return True
         return self._converter.floats_are_rounded and (not statement.name or bool(containers))
 
-    async def make_ready(
-        self, statement: Statement, args: Sequence[Any], values: Values, containers: Sequence[int]
-    ) -> Statement:
-        """Fill in the containers among `values`, and return the statement to send."""
-        if self.needs_describing(statement, containers):
+    async def make_ready(self, statement: Statement, bound: Bound) -> Statement:
+        """Fill in the values of the containers, and return the statement to send."""
+        if self.needs_describing(statement, bound):
+            containers = bound.containers
             if self._transactions.begin_deferred:
                 await self._catch_up()
             if statement.parameter_types is None and (statement.name or containers):
                 await self._describe(statement)
             if containers and (types := statement.parameter_types):
                 await self.expected_types.learn(self._link, (types[at] for at in containers))
-        statement = self.make_ready_now(statement, args, values, containers)
+        statement = self._make_ready_now(statement, bound)
         if self._converter.floats_are_rounded and not statement.name:
             # Only binary is exact. The columns may change at any time, so this is not cached.
             await self._describe(statement := statement.unnamed_copy(statement.types))
             self._choose_format(statement)
         return statement
 
-    def make_ready_now(
-        self, statement: Statement, args: Sequence[Any], values: Values, containers: Sequence[int]
-    ) -> Statement:
+    def _make_ready_now(self, statement: Statement, bound: Bound) -> Statement:
         """Like `make_ready`, for a statement that needs no describing."""
-        if containers:
-            statement = self._fill_in(statement, args, values, containers)
+        if bound.containers:
+            statement = self._fill_in(statement, bound)
         if statement.ready_for is not (transformer := self._converter.transformer()):
             if statement.name:
                 self._choose_format(statement)
@@ -199,13 +190,11 @@ class Statements:
                 statement.choose_format(False, transformer)
         return statement
 
-    def _fill_in(
-        self, statement: Statement, args: Sequence[Any], values: Values, containers: Sequence[int]
-    ) -> Statement:
+    def _fill_in(self, statement: Statement, bound: Bound) -> Statement:
         described, types = statement.parameter_types or (), list(statement.types)
-        fits = bool(statement.name)
-        for at in containers:
-            value, expected = args[at], self.expected_types.get(described[at])
+        fits, values = bool(statement.name), bound.values
+        for at in bound.containers:
+            value, expected = bound.args[at], self.expected_types.get(described[at])
             if (
                 isinstance(value, list)
                 and expected is not None

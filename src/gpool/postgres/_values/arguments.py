@@ -7,7 +7,7 @@ Dumpers are the user's code, so Ctrl-C may interrupt the functions that call the
 has been sent at that point.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -21,12 +21,10 @@ from psycopg.types.json import Json
 from trio.lowlevel import disable_ki_protection
 
 from . import casts
-from .converter import SCALARS, Converter
+from .converter import Converter
 
 Values = list[abc.Buffer | None]
 Types = tuple[int, ...]
-
-AUTO = [PyFormat.AUTO] * 256
 
 _ARRAY_OF = {
     name: psycopg.postgres.types[name].array_oid for name in ("timestamp", "timestamptz", "float8")
@@ -44,23 +42,6 @@ class ExpectedType(NamedTuple):
     @property
     def is_json(self) -> bool:
         return not self.is_array and self.name in ("json", "jsonb")
-
-
-@disable_ki_protection
-def dump(transformer: Transformer, args: Sequence[Any]) -> tuple[Values, Types, Any, Sequence[int]]:
-    """Return values, types, formats, and the positions of containers, which are left as NULLs."""
-    containers: Sequence[int] = ()
-    if not SCALARS.issuperset(map(type, args)):
-        containers = [at for at, arg in enumerate(args) if isinstance(arg, list | dict)]
-        args = [None if isinstance(arg, list | dict) else arg for arg in args]
-    auto = AUTO if len(args) <= 256 else [PyFormat.AUTO] * len(args)
-    try:
-        values = transformer.dump_sequence(args, auto)
-    except psycopg.ProgrammingError as error:  # It names a placeholder that gpool does not have.
-        error.args = (str(error).partition(" using placeholder")[0],)
-        error.add_note("Convert the value, or register a dumper on conn.adapters in after_connect.")
-        raise
-    return values, transformer.types, transformer.formats, containers  # type: ignore[return-value]
 
 
 @disable_ki_protection
