@@ -1,0 +1,27 @@
+"""What gpool's own consumers may ask of a subscriber, beyond its public methods."""
+
+from typing import Any
+
+from .._catalog.publications import Published
+from .._sql.oneshot import fetch
+from .subscriber import Subscriber
+
+
+def settings_of(subscriber: Subscriber) -> tuple[str, bool]:
+    """Return the slot's name, and whether `schema_changes` is on."""
+    config = subscriber._config
+    return config.slot, config.schema_changes
+
+
+async def fetch_from_source(
+    subscriber: Subscriber, sql: str, *args: object
+) -> list[tuple[Any, ...]]:
+    """Run a query on a new connection: to the primary, if the slot is on a standby."""
+    return await subscriber._call(subscriber._config.control, fetch, sql, *args)
+
+
+async def published_tables(subscriber: Subscriber) -> Published:
+    """Read the publication again, and return its tables."""
+    publisher = subscriber._publisher
+    await publisher.refresh()
+    return publisher.published
