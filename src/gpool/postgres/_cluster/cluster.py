@@ -1,30 +1,24 @@
 """The cluster, as the program sees it."""
 
-import inspect
-import re
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Literal
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..._api.errors import InvalidConfigError
 from ..._api.statistics import PoolStatistics
 from ..._util import checks
 from ..._util.nursery import open_background
-from ...cdc import LSN, Position
-from .._pool import Pool
+from ...cdc import LSN
+from .monitor import SILENCE
 from .options import ClusterConfig
+from .primary import Primary
+from .replica import After, Replica, read_after
 from .router import Router
-from .routes import Primary, Replica
+from .routes import ReadRoute
 from .server import Server
-from .topology import Standing
-
-_PLAIN_LSN = re.compile("([0-9A-F]{1,8})/([0-9A-F]{1,8})").fullmatch
-_UNHEARD = Standing(None, "it has not been heard yet")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,7 +44,7 @@ class Cluster:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._primary = Primary(router)
-        self._any_replica = Replica(router, None, 0, router.config.fallback)
+        self._any_replica = Replica(ReadRoute(router, 0, False, router.config.fallback))
 
     def __repr__(self) -> str:
         members = self.members()
@@ -59,27 +53,22 @@ class Cluster:
 
     @property
     def primary(self) -> Primary:
-        """The pool's calls, on the primary. A reference to this follows every promotion."""
+        """A pool on the primary. A reference to it follows every promotion."""
         return self._primary
 
-    def replica(
-        self, after: LSN | Position | int | str | None = None, *, fallback: bool | None = None
-    ) -> Replica:
+    def replica(self, after: After = None, *, fallback: bool | None = None) -> Replica:
         """Return the pool's calls, for reading. Each call or transaction chooses its own replica.
 
         With `after`, reads see everything that was committed up to there. Give it what
-        `current_lsn` returned or an event's `position`, or the text of either. `fallback`
+        `current_lsn` returned, an event's `checkpoint` or `position`, or their text. `fallback`
         overrides the cluster's option.
         """
         if after is None and fallback is None:
             return self._any_replica
         router = self._router
-        return Replica(
-            router,
-            after,
-            0 if after is None else _target(after),
-            router.config.fallback if fallback is None else checks.flag("fallback", fallback),
-        )
+        target, streamed = (0, False) if after is None else read_after(after, router)
+        fallback = router.config.fallback if fallback is None else checks.flag("fallback", fallback)
+        return Replica(ReadRoute(router, target, streamed, fallback))
 
     async def current_lsn(self) -> LSN:
         """Return a place in the primary's log that lies past every commit made so far."""
@@ -91,8 +80,12 @@ class Cluster:
         """Return the state of each server, in the order given. This does no I/O."""
         return [self._describe(server) for server in self._router.servers]
 
+    async def aclose(self) -> None:
+        """Close every server's pool, as leaving the block does."""
+        await self._primary.aclose()
+
     def _describe(self, server: Server) -> Member:
-        standing = self._router.topology.standings.get(server, _UNHEARD)
+        standing = self._router.topology.standings[server]
         return Member(
             host=server.address.host,
             port=server.address.port,
@@ -100,44 +93,8 @@ class Cluster:
             healthy=standing.problem is None and not self._router.closed,
             problem="the cluster is closed" if self._router.closed else standing.problem,
             lag=standing.lag,
-            statistics=server.pool.statistics(),
+            statistics=server.lender.statistics(),
         )
-
-
-def _target(after: object) -> int:
-    """Return the position that a replica must have replayed."""
-    if type(after) is LSN:
-        return after
-    if type(after) is str and len(after) < 18 and (target := _read_plain_lsn(after)):
-        return target
-    try:
-        if isinstance(after, str) and ":" in after:
-            after = Position.parse(after)
-        if isinstance(after, Position):
-            # Inside a transaction the LSN is where its commit begins, so replay has to pass it.
-            return after.lsn + 1 if after.index else after.lsn
-        if isinstance(after, int | str):
-            return LSN(after)
-    except InvalidConfigError:
-        pass
-    if inspect.iscoroutine(after):
-        after.close()
-        raise InvalidConfigError("after is a coroutine: write `await cluster.current_lsn()`")
-    raise InvalidConfigError(
-        "after must be what `await cluster.current_lsn()` or `event.position` gives, or its "
-        f"text, such as '0/16B3748', not {after!r:.80}"
-    )
-
-
-@lru_cache(1024)
-def _read_plain_lsn(text: str) -> int:
-    """Return the LSN, or 0 if the text needs a closer look.
-
-    Making an `LSN` of it would take as long as all the rest of the routing. The answer is kept
-    because a cookie comes back with each of its user's requests.
-    """
-    found = _PLAIN_LSN(text)
-    return int(found[1], 16) << 32 | int(found[2], 16) if found else 0
 
 
 def open_cluster(conninfo: object, **options: Any) -> AbstractAsyncContextManager[Cluster]:
@@ -150,19 +107,34 @@ async def _open_cluster(config: ClusterConfig) -> AsyncIterator[Cluster]:
     # The monitors outlast the pools, so a primary can still be deposed during their grace.
     async with open_background() as background, AsyncExitStack() as pools:
         router = Router(config, background)
-        opened: list[Pool] = []
+        opened: list[Server] = []
         try:
             for server in router.servers:
                 await pools.enter_async_context(server.open())
-                opened.append(server.pool)
+                opened.append(server)
             if config.lazy:
                 background.start_soon(router.survey, name="gpool survey")
             else:
                 await router.survey()
                 router.check_survey()
+                if config.pool.after_connect is not None:
+                    await _try_each_replica(router)
             yield Cluster(router)
         finally:
             router.close()
-            for pool in opened:  # Side by side, so that close_timeout passes only once.
-                background.start_soon(pool.aclose, name="gpool close")
+            for server in opened:  # Side by side, so that close_timeout passes only once.
+                background.start_soon(server.lender.shut_down, name="gpool close")
     await trio.lowlevel.checkpoint_if_cancelled()
+
+
+async def _try_each_replica(router: Router) -> None:
+    """A hook that writes fails only on replicas, and `members()` should show it from the start."""
+
+    async def connect(server: Server) -> None:
+        with suppress(Exception):  # The server keeps the reason.
+            (await server.client.borrow()).release()
+
+    with trio.move_on_after(SILENCE):
+        async with trio.open_nursery() as nursery:
+            for server, _ in router.topology.rotation:
+                nursery.start_soon(connect, server)

@@ -16,7 +16,7 @@ import trio
 from ..._util.nursery import open_background
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
-from .report import Report, ask
+from .report import Report, ask, refuse_aurora
 
 # A server that takes longer than this to answer is taken to be frozen.
 SILENCE = 2.0
@@ -28,15 +28,30 @@ _RECONNECT_GAP = 0.1
 _STALL = 0.05
 
 
+class _Silence(ConnectError):
+    """The server has not answered a question, and its link still seems to be open."""
+
+
 class Monitor:
-    def __init__(self, connector: Connector, period: float, on_change: Callable[[], None]) -> None:
+    """Calls `on_change` after each report or failure.
+
+    A link that has gone silent is given to `on_silence`, which must close it in the end.
+    """
+
+    def __init__(
+        self,
+        connector: Connector,
+        period: float,
+        on_change: Callable[[], None],
+        on_silence: Callable[[Link], None],
+    ) -> None:
         self.report: Report | None = None  # None while the server is down.
         self.error: Exception | None = None  # Why it is down.
-        self.silent = False  # It went down by not answering, so its other links may hang too.
         self.checked_at = -math.inf  # When the attempt began that gave this report or error.
         self._connector = connector
         self._period = period
         self._on_change = on_change
+        self._on_silence = on_silence
         self._wanted = trio.Event()
         self._attempt = trio.CancelScope()
 
@@ -58,8 +73,12 @@ class Monitor:
                     link = await self._connector.connect(_as_it_is)
                     try:
                         await self._follow(link)
-                    finally:
+                    except _Silence:
+                        self._on_silence(link)
+                        raise
+                    except BaseException:
                         link.close()
+                        raise
                 except Exception as error:  # The user's `before_connect` may raise anything.
                     self.checked_at = max(self.checked_at, began)
                     self._went_down(error)
@@ -84,22 +103,14 @@ class Monitor:
 
     async def _ask(self, link: Link, nudge: bool) -> Report:
         async with open_background() as background:
-            background.start_soon(self._close_if_silent, link, name="gpool monitor's timer")
-            try:
+            with trio.CancelScope() as waiting:
+                background.start_soon(_cancel_after_silence, waiting, name="gpool monitor's timer")
+                if self.report is None:
+                    await refuse_aurora(link)
                 if nudge:
                     await _nudge(link)
                 return await ask(link)
-            except psycopg.OperationalError:
-                if self.silent:
-                    raise ConnectError(f"no answer within {SILENCE:g} s") from None
-                raise
-
-    async def _close_if_silent(self, link: Link) -> None:
-        # Counted in ticks, so that time for which the program blocked trio is no silence.
-        for _ in range(4):
-            await trio.sleep(SILENCE / 4)
-        self.silent = True
-        link.close()
+        raise _Silence(f"no answer within {SILENCE:g} s")
 
     async def _rest(self, since: float, gap: float) -> None:
         with trio.move_on_at(since + self._period):
@@ -112,7 +123,7 @@ class Monitor:
         if earlier and report.is_same_run(earlier) and report.timeline < earlier.timeline:
             # A standby that has lost its upstream shows only the timeline in its control file.
             report = replace(report, timeline=earlier.timeline)
-        self.report, self.error, self.silent = report, None, False
+        self.report, self.error = report, None
         self.checked_at = report.asked_at
         self._on_change()
 
@@ -123,6 +134,13 @@ class Monitor:
 
 async def _as_it_is(link: Link) -> Link:  # noqa: ASYNC124 - the connector awaits it
     return link
+
+
+async def _cancel_after_silence(scope: trio.CancelScope) -> None:
+    # Counted in ticks, so that time for which the program blocked trio is no silence.
+    for _ in range(4):
+        await trio.sleep(SILENCE / 4)
+    scope.cancel()
 
 
 async def _nudge(link: Link) -> None:

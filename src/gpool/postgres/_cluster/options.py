@@ -52,7 +52,7 @@ class ClusterConfig:
         checks.reject_unknown(slips, ClusterOptions.__annotations__)
         if isinstance(shared.get("instruments"), Iterable):
             shared["instruments"] = list(shared["instruments"])  # Every pool will read it.
-        checked = PostgresConfig("", shared)
+        self.pool = checked = PostgresConfig("", shared)  # As given, and for no one server.
         self.lazy = checked.lazy
         self.label = "the cluster" if checked.name is None else f"cluster {checked.name!r}"
         self.max_lag = checks.seconds("max_lag", options.get("max_lag", 5), zero=True)

@@ -2,13 +2,18 @@
 
 Nothing here needs a privilege. Without `pg_read_all_stats`, though, a standby's timeline
 comes from its control file alone, which learns of a new one only minutes later.
+
+Every number travels as an integer. The query also runs under a pool's own settings, and
+`extra_float_digits` would change how a float prints.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import psycopg
 import trio
 
+from ..._api.errors import InvalidConfigError
 from .._sql.oneshot import fetch
 from .._wire.link import Link
 
@@ -18,7 +23,7 @@ WITH role AS MATERIALIZED (SELECT pg_catalog.pg_is_in_recovery() AS standby)
 SELECT
     (pg_catalog.pg_control_system()).system_identifier,
     pg_catalog.current_database(),
-    extract(epoch FROM pg_catalog.pg_postmaster_start_time())::float8,
+    (extract(epoch FROM pg_catalog.pg_postmaster_start_time()) * 1000000)::int8,
     standby,
     CASE WHEN standby THEN pg_catalog.pg_last_wal_replay_lsn()
         ELSE pg_catalog.pg_current_wal_flush_lsn() END - '0/0',
@@ -31,13 +36,25 @@ SELECT
         ELSE ('x' || left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), 8))
             ::bit(32)::int END,
     pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE'),
-    extract(epoch FROM CASE WHEN standby THEN pg_catalog.pg_last_xact_replay_timestamp()
-        ELSE pg_catalog.clock_timestamp() END)::float8,
+    (extract(epoch FROM CASE WHEN standby THEN pg_catalog.pg_last_xact_replay_timestamp()
+        ELSE pg_catalog.clock_timestamp() END) * 1000000)::int8,
     pg_catalog.current_setting('synchronous_standby_names') <> '',
     pg_catalog.pg_backend_pid(),
     max_data_alignment, wal_block_size, bytes_per_wal_segment
 FROM role, pg_catalog.pg_control_init()
 """
+_IS_AURORA = "SELECT pg_catalog.to_regprocedure('aurora_version()') IS NOT NULL"
+
+
+class UnsupportedServerError(InvalidConfigError):
+    """The server cannot say how far its log has come, and all routing rests on that."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(
+            f"{finding}. A cluster needs PostgreSQL's streaming replication. On Amazon Aurora, "
+            "whose readers report no replay position, open one pool for the writer endpoint "
+            "and one for the reader endpoint"
+        )
 
 
 class Identity(NamedTuple):
@@ -75,7 +92,7 @@ class Report:
     """On trio's clock. The server had come at least this far by then, or came just after."""
     answered_at: float
     identity: Identity
-    started: float
+    started: int
     """When the server started, which tells it from the others and from its former self."""
     standby: bool
     position: int
@@ -101,11 +118,23 @@ class Report:
         return same and (not self.standby or self.position >= earlier.position)
 
 
+async def refuse_aurora(link: Link) -> None:
+    if await fetch(link, _IS_AURORA) == [(True,)]:
+        raise UnsupportedServerError("this server is Amazon Aurora")
+
+
 async def ask(link: Link) -> Report:
     asked_at = trio.current_time()
-    [row] = await fetch(link, _QUERY)
+    try:
+        [row] = await fetch(link, _QUERY)
+    except psycopg.errors.FeatureNotSupported as error:
+        if "aurora" in str(error).lower():
+            raise UnsupportedServerError(str(error.diag.message_primary)) from error
+        raise
     system, database, started, standby, position, end, timeline, sees, clock, *rest = row
     synchronous, pid, *sizes = rest
+    if position is None:
+        raise UnsupportedServerError("this standby reports no replay position")
     layout = Layout(*sizes)
     return Report(
         asked_at=asked_at,
@@ -117,7 +146,7 @@ async def ask(link: Link) -> Report:
         end=layout.end_of_record(int(end)),
         timeline=timeline,
         sees_timeline=sees,
-        clock=clock,
+        clock=None if clock is None else clock / 1e6,
         synchronous=synchronous,
         behind_pooler=pid != link.backend_pid,
         layout=layout,

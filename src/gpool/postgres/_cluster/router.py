@@ -4,7 +4,7 @@ A target is the position that a replica must have replayed, or 0 if any will do.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import trio
 
@@ -15,11 +15,12 @@ from ...cdc import LSN
 from .._wire.connect import ConnectError
 from .monitor import SILENCE
 from .options import ClusterConfig
+from .report import UnsupportedServerError
 from .server import Server
 from .topology import Topology
 
-# How long a call waits for news of a primary from servers that are slow to answer.
-_PRIMARY_WAIT = 1.0
+# How long a call that is about to fail waits for news from servers that are slow to answer.
+_LAST_LOOK = 1.0
 # Nearly every wait for a replica ends sooner than this, so only then is everyone else asked.
 _USUAL_WAIT = 0.02
 # How long opening waits for replicas that seem to lag.
@@ -29,21 +30,41 @@ _SECOND_LOOK = 0.25
 class Router:
     def __init__(self, config: ClusterConfig, background: Background) -> None:
         self.config = config
-        self.topology = Topology(config.max_lag)
+        self.background = background
         self.servers = [
-            Server(address, pool_config, config.period, background, self._review)
+            Server(address, pool_config, config.period, background, self._take_news)
             for address, pool_config in config.servers
         ]
+        self.topology = Topology(self.servers, config.max_lag)
+        self.latest_primary: Server | None = None  # Unlike the topology's, kept through an outage.
         self.closed = False
-        self._process = ForkGuard(config.label, "cluster")
+        self.process = ForkGuard(config.label, "cluster")
         self._changed = trio.lowlevel.ParkingLot()
         self._surveyed = False
         self._turn = 0
 
-    def _review(self) -> None:
+    def _take_news(self, server: Server) -> None:
+        if (report := server.monitor.report) is not None:
+            self.topology.hear(server, report, server.unfit)
+        else:
+            error = server.monitor.error
+            self.topology.lose(server, str(error) or type(error).__name__)
         if self._surveyed:
-            self.topology.review(self.servers)
+            self._review()
         self._changed.unpark_all()
+
+    def _review(self) -> None:
+        orders = self.topology.review()
+        for server in orders.redirect:
+            server.redirect_waiters()
+        for server in orders.disconnect:
+            server.disconnect()
+        primary, former = self.topology.primary, self.latest_primary
+        if primary is not None and primary is not former:
+            self.latest_primary = primary
+            if former is not None:
+                former.restore_limits()
+            primary.resize(self.config.pool.max_conns, self.config.pool.min_conns)
 
     async def survey(self) -> None:
         """Hear the servers out before the first choice, or the quickest would be believed."""
@@ -57,7 +78,7 @@ class Router:
                 await self._changed.park()
         while not all_heard() and not any(each.report for each in monitors):
             await self._changed.park()
-        self.topology.review(self.servers)
+        self._review()
         # A first report cannot tell a replica that is one fresh commit behind an idle primary
         # from one that has been stuck since the commit before. The next few can.
         with trio.move_on_after(_SECOND_LOOK):
@@ -65,19 +86,23 @@ class Router:
                 for server in doubtful:
                     server.monitor.hurry()
                 await self._changed.park()
-                self.topology.review(self.servers)
+                self._review()
         self._surveyed = True
         self._review()
+        self._changed.unpark_all()
 
     def check_survey(self) -> None:
         """Raise unless some server answered, and all that did belong together."""
+        for server in self.servers:
+            if isinstance(error := server.monitor.error, UnsupportedServerError):
+                raise InvalidConfigError(f"cannot route to {server}: {error}")
         if self.topology.identity is not None:
             return
         if any(server.monitor.report for server in self.servers):
             raise InvalidConfigError(
                 "these servers are not a primary and its standbys, with one database:"
                 + "".join(
-                    f"\n- {server.address} has {server.monitor.report.identity}"
+                    f"\n- {server} has {server.monitor.report.identity}"
                     for server in self.servers
                     if server.monitor.report
                 )
@@ -90,6 +115,20 @@ class Router:
     def close(self) -> None:
         self.closed = True
         self._changed.unpark_all()
+
+    @trio.lowlevel.enable_ki_protection
+    async def shut_down(self) -> None:
+        """Close every pool, side by side. As in one pool, a cancellation only ends the grace."""
+        self.process.check()
+        self.close()
+        try:
+            async with trio.open_nursery() as nursery:
+                for server in self.servers:
+                    nursery.start_soon(server.lender.shut_down)
+        except* trio.Cancelled:  # noqa: ASYNC103 - it returns at the next checkpoint
+            pass
+        for server in self.servers:
+            server.stop_watching()
 
     def pick_replica(self, target: int, since: float = math.inf) -> Server | None:
         """Return the least busy replica that is known to have reached `target`.
@@ -108,7 +147,7 @@ class Router:
         for step in range(len(rotation)):
             server, position = rotation[(turn + step) % len(rotation)]
             if position >= target:
-                if not (demand := server.demand()):
+                if not (demand := server.lender.demand):
                     return server
                 if best is None or demand < least:
                     best, least = server, demand
@@ -127,10 +166,7 @@ class Router:
     async def find_primary(self) -> Server:
         """Return the primary. If none is known, ask every server once more before giving up."""
         await self._ready()
-        since = trio.current_time()
-        with trio.move_on_after(_PRIMARY_WAIT):
-            while self.topology.primary is None and (unheard := self._unheard(self.servers, since)):
-                await self._ask(unheard)
+        await self._look(self.servers, trio.current_time(), until=lambda: self.topology.primary)
         if self.topology.primary is None:
             raise self._failure(f"{self.config.label} has no primary")
         return self.topology.primary
@@ -140,13 +176,18 @@ class Router:
 
         `streamed` says that the target is a change stream's position.
         """
+        await self._ready()
+        target = self.end_of_record(target)
         if server := await self._find_replica(target, fallback):
             return server
         why_not = "fallback is off"
         if fallback:
-            primary = await self.find_primary()
-            if not (streamed and target and primary.last and primary.last.synchronous):
-                return primary
+            if self.topology.primary is None and (server := await self._find_anyone(target)):
+                return server
+            if server := self.stand_in(streamed):
+                return server
+            if self.topology.primary is None:
+                raise self._failure(f"{self.config.label} has no primary")
             if server := await self._find_replica(target, False):
                 return server
             why_not = (
@@ -156,11 +197,29 @@ class Router:
         wanted = f"has reached {LSN(min(target, 2**64 - 1))}" if target else "can be read"
         raise self._failure(f"no replica of {self.config.label} {wanted}, and {why_not}")
 
+    def stand_in(self, streamed: bool) -> Server | None:
+        """Return the primary, if there is one and it is sure to show what a replica would."""
+        primary = self.topology.primary
+        hides_commits = primary and primary.last and primary.last.synchronous
+        return None if streamed and hides_commits else primary
+
+    async def _find_anyone(self, target: int) -> Server | None:
+        """Ask every server once more, for want of a primary. Return a replica that is back."""
+        topology, since = self.topology, trio.current_time()
+        before = {server for server, _ in topology.rotation}
+
+        def is_back() -> bool:
+            return any(server not in before for server, _ in topology.rotation)
+
+        await self._look(self.servers, since, until=lambda: topology.primary or is_back())
+        if is_back() and (server := await self._find_replica(target, True)):
+            return server
+        await self._look(self.servers, since, until=lambda: topology.primary)
+        return None
+
     async def _find_replica(self, target: int, fallback: bool) -> Server | None:
         """Wait briefly for a replica to reach `target`."""
-        await self._ready()
         since, patience = trio.current_time(), self.config.max_wait(fallback)
-        target = self.end_of_record(target)
         with trio.move_on_at(since + patience):
             while (server := self.pick_replica(target, since)) is None:
                 if suspects := self._possibly_promoted(target, since):
@@ -172,7 +231,18 @@ class Router:
                 just_begun = trio.current_time() < since + _USUAL_WAIT
                 await self._ask(replicas if replicas and just_begun else self.servers)
             return server
-        return None
+        if fallback:
+            return None
+        # However short the wait, a read does not fail on news that is older than itself.
+        others = [server for server in self.servers if server is not self.topology.primary]
+        await self._look(others, since, until=lambda: self.pick_replica(target, since))
+        return self.pick_replica(target, since)
+
+    async def _look(self, servers: list[Server], since: float, until: Callable[[], object]) -> None:
+        """Wait until each server has been asked after `since`, or the news is good enough."""
+        with trio.move_on_at(since + _LAST_LOOK):
+            while not until() and (unheard := self._unheard(servers, since)):
+                await self._ask(unheard)
 
     def _is_worth_waiting(self, target: int, since: float, patience: float) -> bool:
         topology = self.topology
@@ -200,15 +270,15 @@ class Router:
         for server in servers:
             server.monitor.hurry()
         await self._changed.park()
-        self._check_open()
+        self.check_open()
 
     async def _ready(self) -> None:
-        self._check_open()
+        self.check_open()
         while not self._surveyed:
             await self._ask(())
 
-    def _check_open(self) -> None:
-        self._process.check()
+    def check_open(self) -> None:
+        self.process.check()
         if self.closed:
             raise PoolClosedError(f"{self.config.label} is closed")
 
@@ -218,5 +288,5 @@ class Router:
             state = standing.problem
             if state is None and server.last is not None:
                 state = f"a {standing.role} at {LSN(server.last.position)}"
-            lines.append(f"- {server.address}: {state}".replace("\n", "\n  "))
+            lines.append(f"- {server}: {state}".replace("\n", "\n  "))
         return ConnectError("\n".join(lines))

@@ -5,11 +5,11 @@ to the server that this report describes. Each new connection is checked against
 the old ones are dropped when a report shows that the server has restarted or changed role.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Self
 from weakref import WeakSet
 
 import psycopg
@@ -17,22 +17,24 @@ import trio
 
 from ..._api import errors as _errors
 from ..._api.errors import PoolClosedError
-from ..._client import Runner
+from ..._client import Client, open_client
+from ..._pooling.instruments import Instruments
+from ..._pooling.lender import Lender
+from ..._util.backoff import Backoff
 from ..._util.nursery import Background
-from .._pool import Pool
+from .._pool.multiplexer import Multiplexer
 from .._pool.options import PostgresConfig
-from .._pool.pool import open_configured
+from .._pool.pool import set_up
 from .._session.session import PostgresSession
-from .._wire.connect import ConnectError, Connector
+from .._wire.connect import ConnectError
 from .._wire.link import Link
 from .monitor import Monitor
 from .options import Address
 from .report import Report, ask
 
-T = TypeVar("T")
-
-# How much longer the reads on a silent replica may hang, once it has left the rotation.
-_LAST_CHANCE = 3.0
+# How much longer the reads on a silent replica may hang, once the silence has been noticed.
+# The manual promises an end within 5.5 s, and noticing takes up to 2.5 s.
+_LAST_CHANCE = 2.75
 
 
 class Redirected(ConnectError):
@@ -44,9 +46,10 @@ class Unreachable(Redirected):
 
 
 class Server:
-    # Both are set by `open`.
-    pool: Pool
-    runner: Runner[PostgresSession]
+    # These are set by `open`.
+    client: Client[PostgresSession]
+    lender: Lender[PostgresSession]
+    multiplexer: Multiplexer
 
     def __init__(
         self,
@@ -54,40 +57,43 @@ class Server:
         config: PostgresConfig,
         period: float,
         background: Background,
-        on_change: Callable[[], None],
+        on_change: Callable[[Self], None],
     ) -> None:
         self.address = address
         self.last: Report | None = None  # Unlike the monitor's, it is kept through an outage.
-        self.latest_timeline = 0
+        self.unfit: str | None = None  # Why this standby's connections cannot be set up.
         self._config = config
-        self._connector = config.connector
+        self._limits = config.max_conns, config.min_conns
         self._background = background
-        self._on_change = on_change
+        self._on_change = partial(on_change, self)
         self._links: WeakSet[Link] = WeakSet()
         self._came_up = trio.lowlevel.ParkingLot()
-        self._countdown: trio.CancelScope | None = None
+        self._watching = self._probing = trio.CancelScope()
         # The pool's settings are for the user's statements. A pooler may even refuse them.
         plain = replace(
-            self._connector, settings={}, defaults={"application_name": "gpool monitor"}
+            config.connector, settings={}, defaults={"application_name": "gpool monitor"}
         )
-        self.monitor = Monitor(plain, period, self._take_note)
+        self.monitor = Monitor(plain, period, self._take_note, self._suspect_links)
+
+    def __str__(self) -> str:
+        return str(self.address)
 
     @asynccontextmanager
     @trio.lowlevel.enable_ki_protection
     async def open(self) -> AsyncIterator[None]:
         """Open the pool, which connects through this object, and start the monitor."""
-        self._config.connector = _CheckedConnector(self._connector.params, server=self)
-        async with open_configured(self._config) as self.pool:
-            self.runner = self.pool._runner
-            self._background.start_soon(self.monitor.run, name="gpool monitor")
+        async with open_client(self._connect, self._config) as self.client:
+            self.lender = self.client.lender
+            self.multiplexer = Multiplexer(self.client)
+            self._watching = self._background.start_soon(self.monitor.run, name="gpool monitor")
             yield
 
-    def demand(self) -> int:
-        """Return how many callers hold one of the pool's connections, or wait for one."""
-        return self.pool._lender.demand
+    def stop_watching(self) -> None:
+        self._watching.cancel()
+        self._probing.cancel()
 
     def redirect_waiters(self) -> None:
-        self.pool._lender.fail_waiters(Redirected())
+        self.lender.fail_waiters(Redirected())
 
     def disconnect(self) -> None:
         """Close every connection now. To those who hold one, it is a lost link."""
@@ -95,71 +101,122 @@ class Server:
             link.close()
         self._links.clear()
 
-    async def connect(self, set_up: Callable[[Link], Awaitable[T]]) -> T:
-        """Make a connection for the pool, as a `Connector` does."""
+    def evict(self) -> None:
+        with suppress(PoolClosedError):
+            self.lender.evict()
+
+    def resize(self, max_conns: int, min_conns: int) -> None:
+        with suppress(PoolClosedError):
+            self.lender.resize(max_conns, min_conns)
+
+    def restore_limits(self) -> None:
+        """Go back to the limits that the cluster was opened with."""
+        self.resize(*self._limits)
+
+    # Making connections.
+
+    async def _connect(self, instruments: Instruments) -> PostgresSession:
         while (report := self.monitor.report) is None:
             await self._came_up.park()
-        connector = self._connector
+        connector = self._config.connector
         if report.standby and not report.behind_pooler:
             # Otherwise a write would succeed between a promotion and the report that shows it.
             settings = {**connector.settings, "default_transaction_read_only": "on"}
             connector = replace(connector, settings=settings)
         try:
-            return await connector.connect(partial(self._admit, report.standby, set_up))
+            return await connector.connect(partial(self._admit, report.standby, instruments))
         except _errors.ConnectError as error:
             raise Unreachable(str(error)) from error
 
-    async def _admit(self, standby: bool, set_up: Callable[[Link], Awaitable[T]], link: Link) -> T:
+    async def _admit(self, standby: bool, instruments: Instruments, link: Link) -> PostgresSession:
         self._links.add(link)
+        step = "the first statement on a new connection"
+        try:
+            await self._check_same_server(link, standby)
+            step = "after_connect"
+            config = self._config
+            session = await set_up(PostgresSession(link, config.session), config, instruments)
+        except Exception as error:
+            if standby and not isinstance(error, _errors.ConnectError):
+                self._set_unfit(f"{step} failed: {type(error).__name__}: {error}")
+            raise
+        self._set_unfit(None)
+        return session
+
+    async def _check_same_server(self, link: Link, standby: bool) -> None:
         believed = self.last
         try:
             found = await ask(link)
         except psycopg.OperationalError as error:
-            raise ConnectError(f"lost a new connection to {self.address}: {error}") from error
+            raise ConnectError(f"lost a new connection to {self}: {error}") from error
         if believed is None or not found.is_same_run(believed) or found.standby != standby:
             changed = ConnectError(
-                f"{self.address} has just restarted or changed role, "
-                "or it leads to more than one server"
+                f"{self} has just restarted or changed role, or it leads to more than one server"
             )
             if believed is self.last:  # Otherwise the monitor has been there since.
-                self.pool._lender.fail_waiters(Unreachable(str(changed)))
+                self.lender.fail_waiters(Unreachable(str(changed)))
                 self.monitor.distrust(changed)
             raise changed
-        return await set_up(link)
+
+    def _set_unfit(self, why: str | None) -> None:
+        """An unfit replica leaves the rotation, which sends its waiting callers elsewhere."""
+        earlier, self.unfit = self.unfit, why
+        if why != earlier:
+            self._on_change()
+        if why is not None and earlier is None:
+            self._probing.cancel()
+            self._probing = self._background.start_soon(self._probe, name="gpool probe")
+
+    async def _probe(self) -> None:
+        """No call goes to an unfit replica, so none would find out that it has recovered."""
+        backoff = Backoff(0.1, 5)
+        while True:
+            await backoff.sleep()
+            if self.unfit is None:
+                return
+            with suppress(Exception):
+                session = await self._connect(self.lender.instruments)
+                await session.aclose()
+
+    # Following the monitor.
 
     def _take_note(self) -> None:
         if (report := self.monitor.report) is not None:
             self._is_up(report)
-        elif self.monitor.silent and self._countdown is None and self.last and self.last.standby:
-            self._countdown = self._background.start_soon(self._give_up, name="gpool countdown")
         self._on_change()
 
     def _is_up(self, report: Report) -> None:
         earlier, self.last = self.last, report
-        if self._countdown is not None:
-            self._countdown.cancel()
-            self._countdown = None
+        if not report.standby:
+            self.unfit = None
         if earlier is not None and not report.is_same_run(earlier):
             self.redirect_waiters()
             self.disconnect()
         elif earlier is not None and report.standby != earlier.standby:
             self.redirect_waiters()
-            with suppress(PoolClosedError):
-                self.pool.evict()  # Reads that are under way can finish.
-        # A name that led to a new primary and leads to the old one again undoes no promotion.
-        # Only a server that has been rebuilt as a standby starts afresh.
-        floor = 0 if report.standby else self.latest_timeline
-        self.latest_timeline = max(report.timeline, floor)
+            if report.behind_pooler:  # There, nothing keeps a reader's connection read-only.
+                self.disconnect()
+            self.evict()  # Elsewhere, reads that are under way can finish.
         self._came_up.unpark_all()
 
-    async def _give_up(self) -> None:
-        await trio.sleep(_LAST_CHANCE)
-        self.disconnect()
+    def _suspect_links(self, silent: Link) -> None:
+        """The monitor's link has gone silent, so the pool's links may have too.
+
+        A new link proves nothing about the old ones, for a firewall may have forgotten only
+        those. What clears them is a late answer on the silent link itself.
+        """
+        self.evict()
+        # On a primary, a write in doubt is worse than a wait, so statements there are left alone.
+        suspects = list(self._links) if self.last and self.last.standby else []
+        self._background.start_soon(_close_unless_heard, silent, suspects, name="gpool countdown")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _CheckedConnector(Connector):
-    server: Server
-
-    async def connect(self, set_up: Callable[[Link], Awaitable[T]]) -> T:
-        return await self.server.connect(set_up)
+async def _close_unless_heard(silent: Link, suspects: list[Link]) -> None:
+    try:
+        with trio.move_on_after(_LAST_CHANCE), suppress(psycopg.Error):
+            await silent.drain()
+            return
+    finally:
+        silent.close()
+    for link in suspects:
+        link.close()

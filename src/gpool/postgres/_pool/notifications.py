@@ -1,11 +1,10 @@
 """`pool.notifications`: a task that keeps one connection listening, and a bounded backlog."""
 
 import math
-import random
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Protocol, Self
 
 import psycopg
 import trio
@@ -15,11 +14,14 @@ from ..._api.errors import InvalidConfigError, PoolClosedError, RowsClosedError
 from ..._api.notification import Notification, NotificationGap
 from ..._pooling.connection import PooledConnection
 from ..._pooling.lender import Lender
+from ..._util.backoff import Backoff
+from ..._util.fork import ForkGuard
 from ..._util.misuse import AsyncWithOnly, already_entered
+from ..._util.nursery import Background
 from .._session.session import PostgresSession
 from .._sql.names import quote
 
-_Pooled = PooledConnection[PostgresSession]
+Loan = tuple[Lender[PostgresSession], PooledConnection[PostgresSession]]
 
 _BACKLOG = 10_000  # A payload is under 8 kB.
 # Once the backlog is full, reading pauses for a consumer that takes this many within about a
@@ -28,23 +30,33 @@ _ROOM = 100
 _LONGEST_BURST = 60.0
 
 
+class Supplier(Protocol):
+    """Where a listener gets each connection: from a `Lender`, or from a cluster's primary."""
+
+    background: Background
+    process: ForkGuard
+
+    def check_open(self) -> None: ...
+    async def lend(self) -> Loan: ...
+
+
 class Notifications(AsyncWithOnly):
     """Reads all the time, because a listener that does not holds up the server's whole queue."""
 
     _usage = "pool.notifications(...) as notifications"
 
-    def __init__(self, lender: Lender[PostgresSession], channels: Sequence[str]) -> None:
+    def __init__(self, supplier: Supplier, channels: Sequence[str]) -> None:
         if not channels:
             raise InvalidConfigError("notifications() needs at least one channel")
         self._sql = "; ".join(f"LISTEN {quote(name, 'channel name')}" for name in channels)
-        self._lender = lender
+        self._supplier = supplier
         self._backlog: deque[Notification | NotificationGap] = deque()
         self._overflowed = False
         self._room = trio.Event()
         self._burst_began = math.inf
         self._entered = False
         self._arrived = trio.lowlevel.ParkingLot()
-        self._pooled: _Pooled | None = None
+        self._loan: Loan | None = None
         self._scope: trio.CancelScope | None = None
         self._stopped = trio.Event()
 
@@ -54,19 +66,19 @@ class Notifications(AsyncWithOnly):
             raise already_entered(self._usage)
         self._entered, self._consumer = True, current_task()
         try:
-            pooled = await self._listen()
+            loan = await self._listen()
         except BaseException:
             self._entered = False
             raise
         self._stopped, self._overflowed = trio.Event(), False
-        self._scope = self._lender.background.start_soon(
-            self._run, pooled, name="gpool notifications"
+        self._scope = self._supplier.background.start_soon(
+            self._run, loan, name="gpool notifications"
         )
         return self
 
     @enable_ki_protection
     async def __aexit__(self, *_: object) -> None:
-        self._lender.process.check()
+        self._supplier.process.check()
         if self._scope is not None:
             self._scope.cancel()
             with trio.CancelScope(shield=True):  # It stops at its next step, without I/O.
@@ -81,12 +93,13 @@ class Notifications(AsyncWithOnly):
 
     async def __anext__(self) -> Notification | NotificationGap:
         self._consumer = current_task()
-        if self._pooled is not None:
-            self._lender.leases.assign(self._pooled, self._consumer)
+        if self._loan is not None:
+            lender, pooled = self._loan
+            lender.leases.assign(pooled, self._consumer)
         await trio.lowlevel.checkpoint()
         while not self._backlog:
             if self._stopped.is_set():
-                self._lender.check_open()
+                self._supplier.check_open()
                 raise RowsClosedError("these notifications are closed: their block has ended")
             await self._arrived.park()
         if len(self._backlog) == 1:
@@ -95,9 +108,8 @@ class Notifications(AsyncWithOnly):
             self._room.set()
         return self._backlog.popleft()
 
-    async def _listen(self) -> _Pooled:
-        lender = self._lender
-        pooled = lender.take() or await lender.wait()
+    async def _listen(self) -> Loan:
+        lender, pooled = await self._supplier.lend()
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             lender.leases.exempt(pooled)
@@ -111,24 +123,24 @@ class Notifications(AsyncWithOnly):
             lender.release(pooled)
             raise
         lender.leases.assign(pooled, self._consumer)  # So that a deadlock is seen to be one.
-        return pooled
+        return lender, pooled
 
-    async def _run(self, pooled: _Pooled) -> None:
+    async def _run(self, loan: Loan) -> None:
         try:
             with suppress(PoolClosedError):
                 while True:
-                    await self._relay(pooled)
-                    pooled = await self._listen_again()
+                    await self._relay(loan)
+                    loan = await self._listen_again()
                     self._add_gap()
         finally:
             self._stopped.set()
             self._arrived.unpark_all()
 
-    async def _relay(self, pooled: _Pooled) -> None:
+    async def _relay(self, loan: Loan) -> None:
         """Pass notifications on until the link fails, and release it however that ends."""
-        config, session = self._lender.config, pooled.conn
+        lender, pooled = self._loan = loan
+        config, session = lender.config, pooled.conn
         quiet = min(config.ping_after_idle or 1, config.health_check_period)
-        self._pooled = pooled
         try:
             while True:
                 while notification := session.next_notification():
@@ -144,8 +156,8 @@ class Notifications(AsyncWithOnly):
             if pooled.close_reason is None:
                 session.close()
         finally:
-            self._pooled = None
-            self._lender.release(pooled)
+            self._loan = None
+            lender.release(pooled)
 
     async def _wait_for_room(self) -> None:
         """We read a burst faster than any consumer can take it, so let one that keeps up do so."""
@@ -158,14 +170,15 @@ class Notifications(AsyncWithOnly):
                 return
         self._overflowed = True
 
-    async def _listen_again(self) -> _Pooled:
+    async def _listen_again(self) -> Loan:
+        backoff = Backoff(0.2, 0.5)
         while True:
             try:
                 return await self._listen()
             except PoolClosedError:
                 raise
             except Exception:  # The server is down or the pool is full; neither need last.
-                await trio.sleep(random.uniform(0.1, 0.5))
+                await backoff.sleep()
 
     def _add(self, notification: Notification) -> None:
         if self._overflowed:  # Until the consumer reaches the gap, which covers it all.

@@ -3,27 +3,28 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import psycopg
 from trio.lowlevel import enable_ki_protection
 
 from ..._api.instrument import Notice
 from ..._api.notification import Notification, NotificationGap
-from ..._client import Client, LeaseBlock, SetUpLease, TransactionBlock, open_client
-from ..._client.controls import PoolControls
+from ..._client import LeaseBlock, Runner, SetUpLease, open_client
+from ..._client.controls import Controls, PoolControls
 from ..._pooling.instruments import Instruments
 from ..._util import checks
 from ..._util.backoff import Backoff
-from .._session.begin import Isolation, Settings, read_begin_options
+from .._session.begin import Isolation, Settings
 from .._session.failures import was_stale
 from .._session.session import PostgresSession
 from .._wire.connect import ConnectError
 from .connection import Connection
 from .executor import Executor, Transaction
+from .fetching import RunsStatements
 from .multiplexed import Multiplexed
 from .multiplexer import Multiplexer
-from .notifications import Notifications
+from .notifications import Notifications, Supplier
 from .options import PostgresConfig
 
 T = TypeVar("T")
@@ -34,6 +35,8 @@ _WORTH_RETRYING = ("40001", "40P01")  # A serialization failure, a deadlock.
 
 class Lending(Executor):
     """The calls of anything whose runner makes new leases."""
+
+    __slots__ = ()
 
     def acquire(self) -> AbstractAsyncContextManager[Connection, None]:
         """Borrow a connection for the length of an `async with` block.
@@ -59,11 +62,13 @@ class Lending(Executor):
         It does after a serialization failure, a deadlock, or a migration that has made a
         prepared statement stale.
         """
-        options = read_begin_options(isolation, read_only, deferrable, settings)
+        block = self.transaction(
+            isolation=isolation, read_only=read_only, deferrable=deferrable, settings=settings
+        )
         left, backoff = checks.count("attempts", attempts, least=1), Backoff(0.01, 1)
         while True:
             try:
-                async with TransactionBlock(self._runner, options, Transaction) as tx:
+                async with block as tx:
                     return await fn(tx, *args)
             except psycopg.Error as error:
                 left -= 1
@@ -72,14 +77,21 @@ class Lending(Executor):
             await backoff.sleep()
 
 
+class _Lender(Controls, Supplier, Protocol):
+    """A pool's `Lender`, or what stands for that of a cluster's present primary."""
+
+
 class Pool(Lending, PoolControls):
     """A pool of PostgreSQL connections, from `gpool.open_pool`. Any task of the run may use it."""
 
-    def __init__(self, client: Client[PostgresSession]) -> None:
-        super().__init__(client)
-        self._client = client
-        self._lender = client.lender
-        self._multiplexed = Multiplexed(Multiplexer(client))
+    _lender: _Lender
+
+    def __init__(
+        self, runner: Runner[PostgresSession], multiplexer: RunsStatements, lender: _Lender
+    ) -> None:
+        super().__init__(runner)
+        self._lender = lender
+        self._multiplexed = Multiplexed(multiplexer)
 
     @property
     def multiplexed(self) -> Multiplexed:
@@ -101,25 +113,26 @@ class Pool(Lending, PoolControls):
 
 
 def open_pool(conninfo: str, **options: Any) -> AbstractAsyncContextManager[Pool]:
-    return open_configured(PostgresConfig(conninfo, options))
+    return _open_pool(PostgresConfig(conninfo, options))
 
 
 @asynccontextmanager
 @enable_ki_protection
-async def open_configured(config: PostgresConfig) -> AsyncIterator[Pool]:
+async def _open_pool(config: PostgresConfig) -> AsyncIterator[Pool]:
     async with open_client(partial(_connect, config), config) as client:
-        yield Pool(client)
+        yield Pool(client, Multiplexer(client), client.lender)
 
 
 async def _connect(config: PostgresConfig, instruments: Instruments) -> PostgresSession:
     return await config.connector.connect(
-        lambda link: _set_up(PostgresSession(link, config.session), config, instruments)
+        lambda link: set_up(PostgresSession(link, config.session), config, instruments)
     )
 
 
-async def _set_up(
+async def set_up(
     session: PostgresSession, config: PostgresConfig, instruments: Instruments
 ) -> PostgresSession:
+    """Make a new session ready to join a pool."""
     if instruments.installed:
         session.on_notice(
             partial(instruments.report, "notice", Notice, backend_pid=session.backend_pid)
