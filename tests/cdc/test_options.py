@@ -90,5 +90,11 @@ def test_the_default_of_every_option():
     assert (config.source.timeout, config.source.before_connect) == (None, None)
 
 
+def test_a_schema_may_be_quoted_as_it_is_in_a_tables_name():
+    given = ['"Sales"', "Sales", ' "a.""b" ', "My.Schema ", 'say "x"']
+    config = read_options("", {**NAMES, "schemas": given})
+    assert config.schemas == ("Sales", 'a."b', "My.Schema ", 'say "x"')
+
+
 def test_the_repr_has_no_password():
     assert "hunter2" not in repr(read_options("password=hunter2", NAMES))

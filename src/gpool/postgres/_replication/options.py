@@ -13,7 +13,7 @@ from ...cdc import LSN, NoTablesError, Position
 from ...cdc._checkpoint import Checkpoint
 from ...cdc._position import NOWHERE, At
 from .._catalog.publications import OPERATIONS
-from .._sql.names import Table, TableName, check_name
+from .._sql.names import Table, TableName, check_name, schema_name
 from .._wire import conninfo as conninfos
 from .._wire.connect import Connector
 from .history import Origin
@@ -191,8 +191,7 @@ def _several(name: str, value: object) -> list[object]:
 
 
 def _schemas(value: object) -> tuple[str, ...]:
-    names = (check_name(name, "schema name") for name in _several("schemas", value))
-    return tuple(dict.fromkeys(names))
+    return tuple(dict.fromkeys(map(schema_name, _several("schemas", value))))
 
 
 def _operations(value: object) -> tuple[str, ...]:

@@ -32,6 +32,13 @@ def quote(name: object, what: str = "name") -> str:
     return '"' + check_name(name, what).replace('"', '""') + '"'
 
 
+def schema_name(name: object) -> str:
+    """Read a name that may be in double quotes, as in a table's. Any other is taken exactly."""
+    if isinstance(name, str) and (found := re.fullmatch(_PART, name)) and found[1] is not None:
+        name = _unquote(found[1], "")
+    return check_name(name, "schema name")
+
+
 class TableName(NamedTuple):
     schema: str | None  # None leaves it to the search path.
     name: str
