@@ -8,7 +8,7 @@ import trio
 
 from gpool.cdc import Op, SchemaChange
 from gpool.cdc._checkpoint import Checkpoint
-from gpool.postgres._replication.history import Origin
+from gpool.postgres._source.history import Origin
 
 from ..support.waiting import until
 from .helpers import is_load_end, take, take_until

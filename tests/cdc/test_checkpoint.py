@@ -7,8 +7,8 @@ import pytest
 from gpool import InvalidConfigError
 from gpool.cdc import Event, Op, Position, PositionLostError
 from gpool.cdc._checkpoint import Checkpoint, Hold
-from gpool.postgres._replication.history import History, NotReadyError, Origin
-from gpool.postgres._replication.options import read_options, read_request
+from gpool.postgres._source.history import History, NotReadyError, Origin
+from gpool.postgres._source.options import read_options, read_request
 
 STORED = "gpool1:pg:00000000/00000150:00000003:7b.5.9.2.100.0.0.140.4001:e2106f74"
 

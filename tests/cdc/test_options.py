@@ -4,7 +4,7 @@ import pytest
 
 import gpool
 from gpool.cdc import NoTablesError, Position
-from gpool.postgres._replication.options import read_options, read_request
+from gpool.postgres._source.options import read_options, read_request
 
 NAMES = {"slot_name": "s", "publication_name": "p"}
 

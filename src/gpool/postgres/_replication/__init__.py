@@ -5,7 +5,7 @@ and `Pump` puts it into the buffer that the consumer reads. Only the position of
 travels back. `Reconnector` runs all of that in one task, and replaces a link that is lost.
 """
 
-from .options import SubscriberOptions
+from .._source.options import SubscriberOptions
 from .subscriber import Subscriber, open_subscriber
 
 __all__ = ["Subscriber", "SubscriberOptions", "open_subscriber"]

@@ -27,10 +27,10 @@ from ...cdc._acks import AckTracker
 from .._catalog import publications, slots
 from .._catalog.queries import query
 from .._pgoutput.sequencer import EPOCH, Sequencer
+from .._source.connection import ReplicationConnection
+from .._source.options import Config
 from .._sql.names import quote
 from .._wire.link import check
-from .connection import ReplicationConnection
-from .options import Config
 
 _status_report = struct.Struct("!cQQQq?").pack
 

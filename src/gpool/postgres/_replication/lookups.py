@@ -13,9 +13,9 @@ from ...cdc import LSN
 from .._catalog import tables
 from .._catalog.queries import query
 from .._pgoutput.facts import Described, Facts
+from .._source.connection import ordinary_link
+from .._source.options import Config
 from .._wire.link import Link
-from .connection import ordinary_link
-from .options import Config
 
 _TIMEOUT = 10.0
 _NOW = """

@@ -16,12 +16,12 @@ from psycopg import errors
 from ..._api.errors import CommitUnknownError
 from ...cdc import PublicationWarning, ReplicaIdentityError
 from .._catalog import identity, publications
+from .._source.connection import CLEANUP_TIMEOUT, is_transient
+from .._source.options import Config
 from .._sql import oneshot
 from .._sql.names import TableName
 from .._tracking import installation as tracking
 from .._wire.link import Link
-from .connection import CLEANUP_TIMEOUT, is_transient
-from .options import Config
 
 Args = TypeVarTuple("Args")
 

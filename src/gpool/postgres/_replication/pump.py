@@ -24,17 +24,17 @@ from ...cdc import Op
 from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._event import new_mark
 from .._catalog import publications
+from .._loading.giving_way import giving_way
+from .._loading.loads import Loads
+from .._loading.snapshot import Snapshot, StartOver
 from .._pgoutput.sequencer import Sequencer
+from .._source.connection import ReplicationConnection, close
+from .._source.options import Config
+from .._source.outage import Outage
 from .._tracking.tracker import Tracker
-from .connection import ReplicationConnection, close
-from .giving_way import giving_way
 from .link import ReplicationLink
-from .loads import Loads
 from .lookups import Lookups
-from .options import Config
-from .outage import Outage
 from .shutdown import is_shutting_down
-from .snapshot import Snapshot, StartOver
 
 _PROBE_PERIOD = 3.0
 

@@ -28,21 +28,27 @@ from ...cdc._event import new_mark
 from ...cdc._position import NOWHERE
 from .._catalog import identity, publications, slots
 from .._catalog.queries import query, require_version
+from .._loading.giving_way import giving_way
+from .._loading.loads import Loads
+from .._loading.snapshot import Snapshot, StartOver, first_load_slot
 from .._pgoutput.sequencer import Sequencer
+from .._source.connection import (
+    CLEANUP_TIMEOUT,
+    ReplicationConnection,
+    close,
+    is_transient,
+    ordinary_link,
+)
+from .._source.history import History, NotReadyError
+from .._source.options import Config, Request
+from .._source.outage import Outage
 from .._sql.names import Table, TableName, quote
 from .._tracking import installation as tracking
 from .._tracking.announcements import Installation
 from .._tracking.tracker import Tracker
 from .._wire.connect import ConnectError
-from .connection import CLEANUP_TIMEOUT, ReplicationConnection, close, is_transient, ordinary_link
-from .giving_way import giving_way
-from .history import History, NotReadyError
-from .loads import Loads
 from .lookups import Lookups
-from .options import Config, Request
-from .outage import Outage
 from .pump import Pump
-from .snapshot import Snapshot, StartOver, first_load_slot
 
 _UNREADABLE = (
     "the slot has changes to tables from before schema tracking was installed again, and they "

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import trio
 
+from .._source.connection import ordinary_link
 from .._wire.connect import Connector
-from .connection import ordinary_link
 
 _TIMEOUT = 5.0
 # The server checks whether it is shutting down before it looks at the user or asks for a password.

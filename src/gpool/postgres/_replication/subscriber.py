@@ -17,13 +17,13 @@ from ..._util.observers import Observers
 from ...cdc._stream import BufferedStream
 from .._catalog import publications, slots
 from .._catalog.queries import require_logical
+from .._source.connection import ordinary_link
+from .._source.options import Config, Request, read_options, read_request, slot_name, table_names
 from .._sql.names import Table, TableName, check_name
 from .._sql.oneshot import fetch
 from .._tracking.announcements import tracking_missing
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
-from .connection import ordinary_link
-from .options import Config, Request, read_options, read_request, slot_name, table_names
 from .publisher import Publisher
 from .reconnector import Reconnector
 from .watch import Watch

@@ -9,7 +9,7 @@ import trio
 
 from ..._util.observers import Observers
 from ...cdc import PublicationWarning
-from .options import Config
+from .._source.options import Config
 from .publisher import Publisher
 
 # All in seconds.

@@ -29,14 +29,14 @@ from .._catalog import slots, tables
 from .._catalog.queries import literal, query
 from .._catalog.tables import PublishedTable
 from .._pgoutput.values import Convert, converter, recoding, split_copy_line
+from .._source.connection import ReplicationConnection, ordinary_link
+from .._source.options import Config
 from .._sql.names import quote
 from .._tracking import installation as tracking
 from .._tracking.announcements import arrival, departure
 from .._tracking.tracker import EVERY_TABLE
 from .._wire.link import Link, check
-from .connection import ReplicationConnection, ordinary_link
 from .loads import Loads
-from .options import Config
 
 T = TypeVar("T")
 

@@ -28,9 +28,9 @@ from ...cdc import Event, Op
 from ...cdc._acks import AckTracker
 from ...cdc._checkpoint import NO_HOLD, Hold
 from .._catalog.publications import Published
+from .._source.outage import Outage
 from .._sql.names import TableName
 from .._tracking.tracker import EVERY_TABLE, Tracker
-from .outage import Outage
 
 # A checkpoint has room for this many OIDs. For a larger load it says "every table" instead.
 _ROOM_IN_A_CHECKPOINT = 4

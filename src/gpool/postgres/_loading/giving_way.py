@@ -12,9 +12,9 @@ import trio
 
 from ..._util.nursery import open_background
 from .._catalog.queries import query
+from .._source.connection import ReplicationConnection, ordinary_link
+from .._source.options import Config
 from .._wire.link import Link
-from .connection import ReplicationConnection, ordinary_link
-from .options import Config
 from .snapshot import StartOver
 
 _PERIOD = 0.1

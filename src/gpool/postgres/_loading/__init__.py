@@ -1,0 +1,1 @@
+"""Loads: putting the rows that a table already has into a change stream."""
