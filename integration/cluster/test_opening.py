@@ -76,6 +76,33 @@ async def test_each_server_gets_a_pool_with_the_options_and_nothing_is_left(serv
     assert not any(health(cluster))
 
 
+async def test_a_cluster_sits_in_an_engine(servers):
+    dsns, tasks = (
+        [each.conninfo for each in servers],
+        trio.lowlevel.current_statistics().tasks_living,
+    )
+    ours = "SELECT FROM pg_stat_activity WHERE usename = 'app'"
+    async with open_cluster(*servers, user="app") as adopted:
+        async with gpool.open_engine() as engine:
+            shop = await engine.open_cluster("shop", dsns, max_lag=None)
+            other = await engine.open_cluster("other", dsns[0])
+            engine.add_cluster("adopted", adopted)
+            assert engine.cluster("shop") is shop and "'shop 127.0.0.1:" in repr(shop.primary)
+            assert await shop.replica().fetchval("SELECT pg_is_in_recovery()")
+            await adopted.primary.execute("SELECT 1")
+            await engine.remove_cluster("other")
+            assert "closed" in repr(other) and engine.clusters() == ["shop", "adopted"]
+            with pytest.raises(gpool.NotRegisteredError, match="no cluster 'other'"):
+                engine.cluster("other")
+            with pytest.raises(gpool.InvalidConfigError, match="max_lag"):
+                await engine.open_cluster("wrong", dsns, max_lag="5s")
+        for closed in (shop, adopted):
+            with pytest.raises(gpool.PoolClosedError):
+                await closed.replica().fetchval("SELECT 1")
+        await until(lambda: not any(run_sql(each.conninfo, ours) for each in servers))
+    assert trio.lowlevel.current_statistics().tasks_living == tasks
+
+
 async def test_an_error_from_the_body_comes_out_as_itself(servers):
     with pytest.raises(LookupError):
         async with open_cluster(*servers):

@@ -91,6 +91,29 @@ def pools(x: postgres.Pool) -> tuple[gpool.Pool, gpool.Executor, gpool.BulkCopie
     return x, x, x, x
 
 
+async def clusters(engine: gpool.Engine, dsns: list[str]) -> tuple[gpool.Pool, postgres.Pool]:
+    cluster = await engine.open_cluster("shop", dsns, max_lag=1, max_conns=2)
+    assert_type(engine.cluster("shop"), postgres.Cluster)
+    assert_type(await cluster.replica().multiplexed.fetch("", into=User), list[User])
+    await engine.open_cluster("shop", dsns, maxlag=1)  # flagged
+    return cluster.primary, cluster.primary
+
+
+async def by_name(db: gpool.ParamsExecutor, plain: gpool.Executor) -> gpool.Executor:
+    assert_type(await db.fetch("", params={"id": 1}, into=User), list[User])
+    assert_type(await db.fetchrow("", params={"id": 1}), gpool.Row | None)
+    await db.executemany("", [{"id": 1}])
+    await plain.execute("", params={"id": 1})  # flagged
+    return db
+
+
+def takers_of_params(
+    a: postgres.Pool | postgres.Connection | postgres.Transaction | postgres.Replica,
+    b: dbapi.Pool | dbapi.Connection | dbapi.Transaction,
+) -> list[gpool.ParamsExecutor]:
+    return [a, b]
+
+
 def connections(
     x: postgres.Connection,
 ) -> tuple[gpool.Connection, gpool.BulkCopier, gpool.Batcher, gpool.Notifier]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar, overload, runtime_checkable
 
@@ -12,6 +12,8 @@ from .notification import Notification
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+_Params = Mapping[str, object]
 
 
 @runtime_checkable
@@ -65,6 +67,52 @@ class Executor(Protocol):
     @overload
     def query(
         self, sql: str, /, *args: object, into: type[T]
+    ) -> AbstractAsyncContextManager[Rows[T], None]: ...
+
+
+@runtime_checkable
+class ParamsExecutor(Executor, Protocol):
+    """An `Executor` that also takes arguments by name, as `params`. All of gpool's own do.
+
+    `isinstance` sees only the methods' names, so it is true of every `Executor`.
+    """
+
+    async def execute(self, sql: str, /, *args: object, params: _Params | None = None) -> Result:
+        """Run a statement or, without arguments, a script."""
+        ...
+
+    async def executemany(self, sql: str, rows: Iterable[Sequence[object] | _Params], /) -> Result:
+        """Run a statement once for each row of arguments, which may be a mapping of names."""
+        ...
+
+    @overload
+    async def fetch(
+        self, sql: str, /, *args: object, params: _Params | None = None
+    ) -> list[Row]: ...
+    @overload
+    async def fetch(
+        self, sql: str, /, *args: object, params: _Params | None = None, into: type[T]
+    ) -> list[T]: ...
+
+    @overload
+    async def fetchrow(
+        self, sql: str, /, *args: object, params: _Params | None = None
+    ) -> Row | None: ...
+    @overload
+    async def fetchrow(
+        self, sql: str, /, *args: object, params: _Params | None = None, into: type[T]
+    ) -> T | None: ...
+
+    async def fetchval(self, sql: str, /, *args: object, params: _Params | None = None) -> Any:
+        """Return the first value of the first row, or `None`."""
+
+    @overload
+    def query(
+        self, sql: str, /, *args: object, params: _Params | None = None
+    ) -> AbstractAsyncContextManager[Rows[Row], None]: ...
+    @overload
+    def query(
+        self, sql: str, /, *args: object, params: _Params | None = None, into: type[T]
     ) -> AbstractAsyncContextManager[Rows[T], None]: ...
 
 

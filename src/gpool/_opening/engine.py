@@ -1,8 +1,8 @@
-"""Several pools and subscribers under one block."""
+"""Several pools, clusters and subscribers under one block."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Final, Literal, Unpack, overload
 
@@ -11,6 +11,7 @@ import trio
 from .._util.misuse import Opening
 from .._util.nursery import Background, open_background, without_cancellations
 from . import functions
+from .cluster import open_cluster
 from .members import Members
 from .registry import takes_a_name
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .. import cdc, dbapi, postgres
     from .._api.interfaces import Pool
     from ..dbapi._options import UnnamedDbapiOptions, UnnamedOptions, UnnamedSqliteOptions
+    from ..postgres._cluster import UnnamedClusterOptions
     from ..postgres._pool import UnnamedPoolOptions
     from ..postgres._replication import SubscriberOptions
 
@@ -28,7 +30,7 @@ DEFAULT: Final = "default"
 
 
 class Engine:
-    """Pools and subscribers by name, from `open_engine`. They share nothing but a lifetime.
+    """Pools, clusters and subscribers by name, from `open_engine`. They share only a lifetime.
 
     Registering a name again replaces its member without closing it. One that the engine
     opened still closes with the engine.
@@ -36,6 +38,7 @@ class Engine:
 
     def __init__(self, background: Background) -> None:
         self._pools: Members[Pool] = Members("pool", background)
+        self._clusters: Members[postgres.Cluster] = Members("cluster", background)
         self._subscribers: Members[cdc.Subscriber] = Members("subscriber", background)
         self._closed = trio.Event()
         self._failure: ExceptionGroup[Exception] | None = None
@@ -97,6 +100,31 @@ class Engine:
         """Unregister a pool and close it."""
         await self._pools.remove(name)
 
+    async def open_cluster(
+        self,
+        name: str,
+        conninfo: str | Iterable[str] = "",
+        **options: Unpack[UnnamedClusterOptions],
+    ) -> postgres.Cluster:
+        """Open a cluster as `gpool.open_cluster` would, register it, and return it."""
+        return await self._clusters.open(name, open_cluster(conninfo, name=name, **options))
+
+    def add_cluster(self, name: str, cluster: postgres.Cluster) -> None:
+        """Adopt an open cluster, to be closed with the engine."""
+        self._clusters.add(name, cluster)
+
+    def cluster(self, name: str = DEFAULT) -> postgres.Cluster:
+        """Return a cluster, or raise `NotRegisteredError`."""
+        return self._clusters.get(name)
+
+    def clusters(self) -> list[str]:
+        """Return the clusters' names."""
+        return list(self._clusters.by_name)
+
+    async def remove_cluster(self, name: str) -> None:
+        """Unregister a cluster and close it."""
+        await self._clusters.remove(name)
+
     @overload
     async def open_subscriber(
         self,
@@ -131,7 +159,7 @@ class Engine:
         await self._subscribers.remove(name)
 
     async def aclose(self) -> None:
-        """Close the subscribers, then the pools, and raise any failures as an `ExceptionGroup`.
+        """Close the subscribers, then the rest, and raise any failures as an `ExceptionGroup`.
 
         Calling it again repeats that result. If cancelled, it still closes every member.
         """
@@ -140,15 +168,31 @@ class Engine:
             raise self._failure
         await trio.lowlevel.checkpoint()
 
+    @asynccontextmanager
+    async def _closing(self) -> AsyncIterator[None]:
+        """Close the engine after a block. An error from the block outranks a failure to close."""
+        try:
+            yield
+        except BaseException as error:
+            await self._close()  # noqa: ASYNC102 - raises no Cancelled
+            if self._failure is not None and self._failure is not error:
+                if without_cancellations(error) is None:  # A cancel scope would swallow a note.
+                    raise self._failure from None  # noqa: ASYNC104
+                error.add_note(f"Closing the engine failed too: {self._failure.exceptions!r}")
+            raise
+        await self.aclose()
+
     @trio.lowlevel.enable_ki_protection
     async def _close(self) -> None:
         if self._pools.closed:
             with trio.CancelScope(shield=True):  # Bounded, as each member's close is.
                 await self._closed.wait()
             return
-        self._pools.closed = self._subscribers.closed = True
+        kinds = self._subscribers, self._pools, self._clusters
+        for members in kinds:
+            members.closed = True
         try:
-            failures = await self._subscribers.close_all() + await self._pools.close_all()
+            failures = [error for members in kinds for error in await members.close_all()]
             if failures:
                 self._failure = ExceptionGroup("some of the engine's members failed", failures)
         finally:
@@ -172,14 +216,6 @@ async def _open_engine(
             engine.add_pool(DEFAULT, pool)
         if subscriber is not None:
             engine.add_subscriber(DEFAULT, subscriber)
-        try:
+        async with engine._closing():
             await trio.lowlevel.checkpoint()
             yield engine
-        except BaseException as error:
-            await engine._close()  # noqa: ASYNC102 - raises no Cancelled
-            if engine._failure is not None and engine._failure is not error:
-                if without_cancellations(error) is None:  # A cancel scope would swallow a note.
-                    raise engine._failure from None  # noqa: ASYNC104
-                error.add_note(f"Closing the engine failed too: {engine._failure.exceptions!r}")
-            raise
-        await engine.aclose()

@@ -6,8 +6,16 @@ into a primary and a rotation of replicas. A route sends each call to one of tho
 """
 
 from .cluster import Cluster, Member, open_cluster
-from .options import ClusterOptions
+from .options import ClusterOptions, UnnamedClusterOptions
 from .primary import Primary
 from .replica import Replica
 
-__all__ = ["Cluster", "ClusterOptions", "Member", "Primary", "Replica", "open_cluster"]
+__all__ = [
+    "Cluster",
+    "ClusterOptions",
+    "Member",
+    "Primary",
+    "Replica",
+    "UnnamedClusterOptions",
+    "open_cluster",
+]

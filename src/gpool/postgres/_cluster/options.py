@@ -9,7 +9,7 @@ from psycopg.conninfo import make_conninfo
 
 from ..._api.errors import InvalidConfigError
 from ..._util import checks
-from .._pool import PoolOptions
+from .._pool import PoolOptions, UnnamedPoolOptions
 from .._pool.options import PostgresConfig
 from .._wire import conninfo as conninfos
 from .._wire.conninfo import Params
@@ -18,10 +18,14 @@ _SEVERAL_URLS = re.compile(r"://.*[,;\s]postgres(ql)?(\+\w+)?://", re.DOTALL)
 _ADDRESS = ("host", "hostaddr", "port")
 
 
-class ClusterOptions(PoolOptions, total=False):
+class UnnamedClusterOptions(UnnamedPoolOptions, total=False):
     max_lag: float | None
     max_wait: float
     fallback: bool
+
+
+class ClusterOptions(UnnamedClusterOptions, total=False):
+    name: str | None
 
 
 _OWN = ClusterOptions.__annotations__.keys() - PoolOptions.__annotations__.keys()
