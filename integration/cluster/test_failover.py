@@ -261,3 +261,51 @@ async def test_under_load_no_read_is_stale_and_no_write_goes_astray(primary, new
             await reads_go_to(a)
             assert set(reads) == {port(a)}
             nursery.cancel_scope.cancel()
+
+
+async def test_all_that_a_pool_has_follows_a_promotion(primary, new_standby):
+    standby = new_standby(primary)
+    async with open_cluster(primary, standby, max_conns=5) as cluster:
+        pool, shared, reads = cluster.primary, cluster.primary.multiplexed, cluster.replica()
+        pool.resize(max_conns=3)
+        assert [member.statistics.max_connections for member in cluster.members()] == [3, 5]
+        assert await shared.fetchval(WHERE) == port(primary)
+        async with pool.notifications("jobs") as notifications, reads.acquire() as reader:
+            standby.promote()  # The old primary stays up, and would go on delivering nothing.
+            assert await anext(notifications) == gpool.NotificationGap()
+            run_sql(standby.conninfo, "NOTIFY jobs, 'new'")
+            assert (await anext(notifications)).payload == "new"
+            with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+                await reader.execute(INSERT)
+            reader.release()
+            assert [lease.last_statement for lease in pool.leases()] == ['LISTEN "jobs"']
+        assert await shared.fetchval(f"{INSERT} * 0 + inet_server_port()") == port(standby)
+        assert await reads.multiplexed.fetchval(WHERE) == port(standby)
+        assert [member.statistics.max_connections for member in cluster.members()] == [5, 3]
+        assert pool.statistics() == cluster.members()[1].statistics
+
+
+async def test_a_resize_waits_for_a_primary(primary, new_standby):
+    standby = new_standby(primary)
+    async with open_cluster(standby, max_conns=5) as cluster:
+        pool = cluster.primary
+        pool.resize(max_conns=2, min_conns=2)
+        assert (pool.statistics().max_connections, pool.statistics().acquire_count) == (2, 0)
+        assert pool.leases() == [] and "not found yet" in repr(pool)
+        standby.promote()
+        await until(lambda: pool.statistics().idle_connections == 2)
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+async def test_a_replica_that_returns_alone_is_read_at_once(primary, new_standby, noticed):
+    standby = new_standby(primary)
+    async with open_cluster(primary, standby) as cluster:
+        id = await cluster.primary.fetchval(INSERT)
+        lsn = await cluster.current_lsn()
+        primary.stop()
+        for after in (None, lsn):
+            standby.stop()
+            if noticed:
+                await until(lambda: not any(health(cluster)))
+            standby.start()  # This blocks trio, so no monitor has seen it.
+            assert await cluster.replica(after).fetchrow(SEES, id) == (True, port(standby))

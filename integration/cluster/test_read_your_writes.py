@@ -126,7 +126,7 @@ async def test_an_asynchronous_commit_is_seen(servers):
             assert (await cluster.replica(await cluster.current_lsn()).fetchrow(SEES, id))[0]
 
 
-async def test_a_position_inside_a_transaction_waits_for_its_commit(primary, new_standby):
+async def test_a_position_inside_a_transaction_waits_for_its_commit(primary, new_standby, servers):
     names = {"slot_name": "slot", "publication_name": "pub", "create_slot": True}
     run_sql(primary.conninfo, "CREATE PUBLICATION pub FOR TABLE items")
     standby = new_standby(primary)
@@ -147,6 +147,13 @@ async def test_a_position_inside_a_transaction_waits_for_its_commit(primary, new
             port(standby),
         )
         assert await cluster.replica(event.position).fetchrow(SEES, 1) == (True, port(primary))
+        for stored in (event.checkpoint, f" {event.checkpoint:200}\n"):
+            assert await cluster.replica(stored).fetchrow(SEES, 1) == (True, port(primary))
+        with pytest.raises(gpool.InvalidConfigError, match="cut short"):
+            cluster.replica(event.checkpoint[:-1])
+    async with open_cluster(*servers) as stranger:
+        with pytest.raises(gpool.InvalidConfigError, match="another cluster"):
+            stranger.replica(event.checkpoint)
 
 
 async def test_a_streamed_commit_that_the_primary_hides_is_not_read_there(primary):
@@ -164,7 +171,7 @@ async def test_a_streamed_commit_that_the_primary_hides_is_not_read_there(primar
         nursery.start_soon(cluster.primary.execute, INSERT)
         event = await anext(stream)
         assert await cluster.primary.fetchrow(SEES, event.after["id"]) == (False, port(primary))
-        for after in (event.position, str(event.position)):
+        for after in (event.position, str(event.position), event.checkpoint):
             with pytest.raises(gpool.ConnectError, match="synchronous standby"):
                 await cluster.replica(after).fetchval(WHERE)
         assert await cluster.replica(await cluster.current_lsn()).fetchval(WHERE) == port(primary)
@@ -199,3 +206,31 @@ async def test_a_replica_that_restarts_further_back_is_not_believed(primary, new
         standby.start()
         assert value(standby, "SELECT count(*) FROM items") == 0
         assert await replica.fetchrow(SEES, id) == (True, port(primary))
+
+
+async def test_no_wait_still_takes_one_fresh_look(servers):
+    primary, a, _ = servers
+    async with open_cluster(primary, a, max_wait=0, fallback=False) as cluster:
+        for _ in range(10):
+            id = await cluster.primary.fetchval(INSERT)
+            lsn = await cluster.current_lsn()
+            await caught_up(primary, a)
+            assert await cluster.replica(lsn).fetchrow(SEES, id) == (True, port(a))
+
+
+async def test_every_way_to_read_is_as_fresh_as_asked(servers):
+    primary, a, _ = servers
+    await caught_up(*servers)
+    async with open_cluster(primary, a, max_wait=0.02, max_lag=None) as cluster:
+        before = await cluster.current_lsn()
+        await caught_up(*servers)
+        await pause(a)
+        id = await cluster.primary.fetchval(INSERT)
+        lsn, stale = await cluster.current_lsn(), cluster.replica(before)
+        assert await stale.after(None).multiplexed.fetchrow(SEES, id) == (False, port(a))
+        for replica in (cluster.replica(lsn), stale.after(str(lsn)), stale.after(lsn).after(1)):
+            assert await replica.multiplexed.fetchrow(SEES, id) == (True, port(primary))
+            async with replica.acquire() as conn:
+                assert await conn.fetchrow(SEES, id) == (True, port(primary))
+        with pytest.raises(gpool.ConnectError, match="fallback is off"):
+            await cluster.replica(fallback=False).after(lsn).multiplexed.fetchrow(SEES, id)
