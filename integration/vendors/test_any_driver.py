@@ -56,11 +56,39 @@ async def test_transactions_are_real_whatever_the_drivers_mode(connect):
                 await tx.execute("INSERT INTO t VALUES (4)")
                 with pytest.raises(Exception, match=r"(?i)duplicate|unique"):
                     await tx.execute("INSERT INTO t VALUES (1)")
-        for sql in ["BEGIN", "start transaction", "/* */ COMMIT"]:
+        for sql in ["BEGIN", "start transaction", "/* */ COMMIT", "SELECT 1; BEGIN -- now"]:
             with pytest.raises(gpool.Error, match=r"use transaction\(\)"):
                 await pool.execute(sql)
         assert await other.fetch("SELECT n FROM t ORDER BY n", into=dict) == [{"n": 1}, {"n": 3}]
         assert pool.statistics().unhealthy_connections == 0
+
+
+async def test_a_transaction_that_the_sql_hid_is_not_left_to_the_next_lease(mysql, mysql_server):
+    mysql.ask("CREATE PROCEDURE opens() START TRANSACTION")
+    connect = partial(mysql_server.connect, mysql.conninfo.rpartition("/")[2])
+    async with open_dbapi(connect=connect, max_conns=1) as pool:
+        with pytest.raises(gpool.Error, match="left a transaction open"):
+            await pool.execute("CALL opens()")
+        await pool.execute(mysql.insert, 1, "")
+        assert mysql.stored() == [1]
+        await pool.execute("SET autocommit = 0")
+        await pool.execute(mysql.insert, 2, "")
+        assert mysql.stored() == [1, 2]
+        with pytest.raises(gpool.TransactionClosedError, match="has committed"):
+            async with pool.transaction() as tx:
+                await tx.execute(mysql.insert, 3, "")
+                await tx.execute("CREATE TABLE other (n int)")
+                raise AssertionError("it went on")
+
+
+async def test_the_body_of_a_function_is_not_taken_for_statements(dbapi):
+    async with dbapi.open() as pool, pool.transaction() as tx:
+        await tx.execute("""
+            CREATE FUNCTION one() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END;
+            CREATE PROCEDURE p() LANGUAGE plpgsql AS $a$ BEGIN NULL; COMMIT; END; $a$;
+            SAVEPOINT s; ROLLBACK TO s; SELECT E'\\'; COMMIT' /* /* */ ; COMMIT */
+        """)
+    assert dbapi.ask("SELECT one()") == [(1,)]
 
 
 async def test_a_refused_commit_is_the_drivers_error(dbapi):

@@ -200,6 +200,29 @@ async def test_transactions_in_the_sql_are_followed(db):
     assert db.stored() == [5]
 
 
+@pytest.mark.parametrize("db", ["sqlite", "mysql", "dbapi"], indirect=True)
+@pytest.mark.parametrize("ending", ["COMMIT", "/* ; */ rollback -- TO", "COMMIT; BEGIN"])
+async def test_a_script_that_would_end_the_transaction_is_refused_whole(db, ending):
+    async with db.open() as pool, pool.transaction() as tx:
+        await tx.execute("INSERT INTO items VALUES (1, '; COMMIT'); -- ; COMMIT")
+        with pytest.raises((gpool.Error, db.errors.ProgrammingError), match=r"commit\(\)|outside"):
+            await tx.execute(f"INSERT INTO items VALUES (2, ''); {ending}")
+        assert await tx.fetch("SELECT id FROM items") == [(1,)]
+        await tx.rollback()
+    assert db.stored() == []
+
+
+async def test_executemany_collects_the_rows_of_returning(db):
+    if db.vendor == "mysql" and "MariaDB" not in db.ask("SELECT version()")[0][0]:
+        sql = db.sql("SELECT ? + 0 AS id, ? AS name")  # MySQL has no RETURNING.
+    else:
+        sql = f"{db.insert} RETURNING id, name"
+    rows = [(n, "x") for n in range(1001)]
+    async with db.open() as pool:
+        result = await pool.executemany(sql, rows)
+    assert (result.rowcount, result.rows, result.rows[0]["name"]) == (1001, rows, "x")
+
+
 async def test_many_writers_share_a_small_pool(db):
     async def add_one():
         async with pool.transaction() as tx:

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import traceback
-from contextlib import suppress
 
 import pymysql
 import pytest
@@ -65,74 +64,6 @@ async def test_a_procedures_later_rows_and_errors_are_not_dropped(mysql):
         assert pool.statistics().opened_connections == 1
 
 
-COMMIT_FIRST = [
-    "CREATE TABLE other (n int)",
-    " /* a; */ -- b\n truncate items",
-    "/*!50000 ALTER TABLE items ADD n int */",
-    "ANALYZE TABLE items",
-    "LOCK TABLES items WRITE",
-    "START TRANSACTION",
-    "COMMIT AND CHAIN",
-    "DO ';'; DROP TABLE IF EXISTS other",
-]
-
-
-async def test_a_statement_that_would_commit_half_is_refused(mysql):
-    async with mysql.open() as pool, pool.transaction() as tx:
-        await tx.execute(mysql.insert, 1, "")
-        for sql in COMMIT_FIRST:
-            with pytest.raises(pymysql.ProgrammingError, match="outside a transaction"):
-                await tx.execute(sql)
-        await tx.execute("CREATE TEMPORARY TABLE mine (n int); DO '; DROP TABLE items'")
-        assert mysql.stored() == []
-    assert mysql.stored() == [1]
-
-
-@pytest.mark.parametrize("hidden", ["ANALYZE TABLE items", "TRUNCATE other", "DROP TABLE nowhere"])
-@pytest.mark.parametrize("goes_on", [False, True])
-async def test_a_hidden_commit_does_not_pass_for_a_whole_one(mysql, hidden, goes_on):
-    async with mysql.open() as pool:
-        await pool.execute("CREATE TABLE other (n int)")
-        with pytest.raises(gpool.TransactionClosedError):
-            async with pool.transaction() as tx:
-                await tx.execute(mysql.insert, 1, "")
-                await tx.execute("PREPARE hidden FROM %s", hidden)
-                with suppress(pymysql.OperationalError):
-                    await tx.execute("EXECUTE hidden")
-                if goes_on:
-                    await tx.execute(mysql.insert, 2, "")
-    assert mysql.stored() == [1]
-
-
-@pytest.mark.parametrize("goes_on", [False, True])
-async def test_a_deadlock_that_is_swallowed_fails_the_whole_transaction(mysql, goes_on):
-    touch, locked, failed = "UPDATE items SET name = 'x' WHERE id = %s", [], []
-
-    async def work(mine, theirs):
-        try:
-            async with pool.transaction() as tx:
-                await tx.execute(mysql.insert, 10 + mine, "")
-                await tx.execute(touch, mine)
-                locked.append(mine)
-                await until(lambda: len(locked) == 2)
-                with suppress(pymysql.OperationalError):
-                    async with tx.transaction():
-                        await tx.execute(touch, theirs)
-                if goes_on:
-                    await tx.execute(mysql.insert, 20 + mine, "")
-        except gpool.TransactionAbortedError:
-            failed.append(mine)
-
-    async with mysql.open() as pool:
-        await pool.executemany(mysql.insert, [(1, ""), (2, "")])
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(work, 1, 2)
-            nursery.start_soon(work, 2, 1)
-        assert (await at_rest(pool)).unhealthy_connections == 0
-    [loser] = failed
-    assert mysql.stored() == [1, 2, 13 - loser, *[23 - loser] * goes_on]
-
-
 async def test_a_loss_that_a_rollback_finds_is_the_drivers_error(mysql):
     async with mysql.open() as pool, pool.acquire() as conn:
         async with conn.transaction() as tx:
@@ -150,6 +81,106 @@ async def test_autocommit_is_restored_for_the_next_holder(mysql):
             await conn.execute(mysql.insert, 1, "")
         await pool.execute(mysql.insert, 2, "")
         assert mysql.stored() == [2]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "LOCK TABLES other WRITE",
+        "DO 1; /* x */ lock table other read",
+        "FLUSH TABLES WITH READ LOCK",
+        "SET TRANSACTION READ ONLY",
+        "CALL read_only()",
+    ],
+)
+async def test_locks_and_the_next_transactions_mode_do_not_reach_the_next_holder(mysql, sql):
+    mysql.ask("CREATE TABLE other (n int)")
+    mysql.ask("CREATE PROCEDURE read_only() SET TRANSACTION READ ONLY")
+    async with mysql.open(max_conns=1) as pool:
+        async with pool.acquire() as conn:
+            await conn.execute(sql)
+        await pool.execute(mysql.insert, 1, "")
+        assert pool.statistics().opened_connections == 1
+    assert mysql.stored() == [1]
+
+
+def as_own_user(mysql, mysql_server, password=""):
+    """The pool then logs in with no rights beyond its database."""
+    user = mysql.conninfo.rpartition("/")[2]
+    mysql_server.run(f"CREATE USER {user} IDENTIFIED BY %s", password)
+    mysql_server.run(f"GRANT ALL ON {user}.* TO {user}")
+    mysql.conninfo = mysql.conninfo.replace("root@", f"{user}@")
+    return user
+
+
+async def test_a_writer_that_has_become_read_only_is_left(mysql, mysql_server):
+    as_own_user(mysql, mysql_server)
+    async with mysql.open() as pool:
+        async with pool.acquire(), pool.acquire():
+            before = mysql.connections()
+        with pytest.raises(pymysql.OperationalError, match="READ ONLY"):
+            async with pool.transaction(read_only=True) as tx:
+                await tx.execute(mysql.insert, 1, "")
+        assert (await at_rest(pool)).idle_connections == len(before) == 2
+        mysql_server.run("SET GLOBAL read_only = 1")
+        try:
+            with pytest.raises(pymysql.OperationalError, match="read-only"):
+                await pool.execute(mysql.insert, 1, "")
+        finally:
+            mysql_server.run("SET GLOBAL read_only = 0")
+        await until(lambda: not before & mysql.connections())
+        await pool.execute(mysql.insert, 2, "")
+
+
+async def test_a_password_that_rotates_serves_connections_and_kills(mysql, mysql_server):
+    async def add_password(params):
+        seen.append(dict(params))
+        params.setdefault("password", password)
+
+    seen, user = [], as_own_user(mysql, mysql_server, password := "fïrst")
+    async with mysql.open(before_connect=add_password, max_conns=1) as pool:
+        mysql_server.run(f"ALTER USER {user} IDENTIFIED BY %s", password := "second")
+        await cancel_once(mysql.running, pool.execute, mysql.slow)
+        assert await pool.fetchval("SELECT 1") == 1
+        assert pool.statistics().opened_connections == 1
+        pool.evict()
+        assert await pool.fetchval("SELECT 1") == 1
+    given = {"host": "127.0.0.1", "port": str(mysql_server.port), "user": user, "database": user}
+    assert seen == [given] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "cause"),
+    [
+        ({"pasword": "x"}, gpool.InvalidConfigError, "did you mean 'password'"),
+        ({"password": b"x"}, gpool.InvalidConfigError, "not bytes"),
+        (1, TypeError, "not iterable"),
+    ],
+)
+async def test_a_mistake_in_before_connect_reaches_the_caller(mysql, change, error, cause):
+    async def hook(params):
+        params.update(change)
+
+    with pytest.raises(error, match=cause):
+        async with mysql.open(before_connect=hook):
+            pass
+
+
+async def test_executemany_with_placeholders_outside_the_row(mysql):
+    upsert = f"{mysql.insert} ON DUPLICATE KEY UPDATE name = "
+    async with mysql.open() as pool:
+        await pool.executemany(upsert + "%s", [(1, "a", "x"), (1, "b", "y"), (2, "c", "z")])
+        await pool.executemany(upsert + "'5%%'", [(2, ""), (3, "d")])
+    assert mysql.ask("SELECT * FROM items") == [(1, "y"), (2, "5%"), (3, "d")]
+
+
+def test_what_gpool_needs_beyond_pymysqls_documented_api(mysql):
+    """If this fails, PyMySQL has moved something: see dbapi/_pymysql.py."""
+    for name in ["_execute_command", "_read_packet", "_create_ssl_ctx", "_secure", "_sock"]:
+        assert hasattr(pymysql.Connection, name), name
+    result = mysql.witness._result
+    assert (result.unbuffered_active, result.has_next, result.warning_count) == (False, False, 0)
+    assert result.server_status == mysql.witness.server_status
 
 
 async def test_a_rollback_that_leaves_changes_warns(mysql):

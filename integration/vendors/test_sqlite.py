@@ -32,6 +32,58 @@ async def test_results(sqlite):
         assert sqlite.stored() == []
 
 
+@pytest.mark.parametrize("vendor", ["sqlite", "dbapi"])
+async def test_lastrowid_is_never_an_earlier_statements(vendor):
+    async def key(sql):
+        return (await conn.execute(sql)).lastrowid
+
+    connect = {"connect": lambda: sqlite3.connect(":memory:")}
+    options = {"conninfo": ":memory:"} if vendor == "sqlite" else connect
+    async with gpool.open_pool(vendor=vendor, **options) as pool, pool.acquire() as conn:
+        for table in ["a (n)", '"b ""c" (n UNIQUE)', "[no id] (n PRIMARY KEY) WITHOUT ROWID"]:
+            await conn.execute(f"CREATE TABLE {table}")
+        assert await key("INSERT INTO a VALUES (1)") == 1
+        assert await key("INSERT OR IGNORE /* INTO a */ INTO main . [no id](n) VALUES (1)") is None
+        assert await key("""INSERT INTO"b ""c" VALUES ('DO UPDATE')""") == 1
+        upsert = 'INSERT INTO "b ""c" VALUES (5) ON CONFLICT DO /**/ UPDATE SET n = 5'
+        assert [await key(upsert), await key(upsert)] == [2, None]
+        await conn.execute("DELETE FROM a")
+        assert [await key("REPLACE INTO a (rowid) VALUES (9)") for _ in "ab"] == [9, 9]
+        await conn.execute("DROP TABLE a")
+        await conn.execute("CREATE TABLE a (rowid PRIMARY KEY) WITHOUT ROWID")
+        assert await key("REPLACE INTO a (rowid) VALUES (9)") is None
+
+
+async def test_executemany_counts_a_write_that_starts_with_with(sqlite):
+    write = "WITH n AS (VALUES (?)) INSERT INTO items SELECT *, '' FROM n"
+    async with sqlite.open() as pool:
+        assert (await pool.executemany(write, [(1,), (2,)])).rowcount == 2
+
+
+@pytest.mark.parametrize("before", ["", "SELECT 1; "])
+async def test_a_rollback_of_sqlites_own_fails_a_transaction_that_sql_began(sqlite, before):
+    conflict = f"{before}INSERT OR ROLLBACK INTO items VALUES (1, 'a;b')"
+    async with sqlite.open() as pool, pool.acquire() as conn:
+        await conn.execute(sqlite.insert, 1, "")
+        await conn.execute("BEGIN")
+        with pytest.raises(sqlite3.IntegrityError):
+            await conn.execute(conflict)
+        with pytest.raises(gpool.TransactionAbortedError):
+            await conn.execute(sqlite.insert, 2, "")
+        await conn.execute("ROLLBACK; -- Now it goes on.")
+        with pytest.raises(sqlite3.IntegrityError):
+            await conn.execute(f"BEGIN; {conflict}; COMMIT")
+        await conn.execute(sqlite.insert, 3, "")
+    assert sqlite.stored() == [1, 3]
+
+
+async def test_a_literal_with_millions_of_semicolons(sqlite):
+    """Read once for each semicolon, this would outlast the test's time limit many times over."""
+    async with sqlite.open() as pool:
+        result = await pool.execute(f"SELECT 1; SELECT length('{';' * 3_000_000}')")
+    assert result.rows == [(3_000_000,)]
+
+
 async def test_a_script_stays_inside_its_transaction(sqlite):
     async with sqlite.open() as pool, pool.transaction() as tx:
         await tx.execute(sqlite.insert, 1, "")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from .. import cdc, dbapi, postgres
     from .._api.interfaces import Pool
-    from ..dbapi._options import UnnamedDbapiOptions, UnnamedOptions, UnnamedSqliteOptions
+    from ..dbapi._options import UnnamedDbapiOptions, UnnamedMysqlOptions, UnnamedSqliteOptions
     from ..postgres._cluster import UnnamedClusterOptions
     from ..postgres._pool import UnnamedPoolOptions
     from ..postgres._replication import SubscriberOptions
@@ -68,7 +68,7 @@ class Engine:
         conninfo: str,
         *,
         vendor: Literal["mysql"],
-        **options: Unpack[UnnamedOptions],
+        **options: Unpack[UnnamedMysqlOptions],
     ) -> dbapi.Pool: ...
     @overload
     async def open_pool(

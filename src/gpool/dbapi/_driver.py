@@ -7,6 +7,10 @@ These databases can end a transaction by themselves, as after a deadlock, and wo
 the following statements one by one, each committed. So a transaction can be *failed*, as in
 PostgreSQL: it counts as open, and refuses everything until it is rolled back.
 
+They can also commit by themselves, as MySQL does before DDL. A vendor refuses what it can see
+coming, in `_read_statement`. If our transaction is gone after a statement all the same, that
+statement raises.
+
 Invariants:
 
 - After each call, whether it returned or raised, `in_transaction` and `lost` are up to date.
@@ -25,14 +29,29 @@ from typing import Any, NamedTuple, TypeVar
 
 import trio
 
-from .._api.errors import CommitUnknownError, ConnectError, Error, TransactionAbortedError
+from .._api.errors import (
+    CommitUnknownError,
+    ConnectError,
+    Error,
+    TransactionAbortedError,
+    TransactionClosedError,
+)
 from ._cursors import Answer, Arguments, Cursors
 from ._reader import Reader, Values, column_names
-from ._sqltext import QUERIES, WRITES, first_word, is_whole_rollback, only_reads
+from ._sqltext import ENDINGS, QUERIES, WRITES, first_word, is_whole_rollback, only_reads
 
 T = TypeVar("T")
 
 _serial_numbers = itertools.count(1)
+
+ENDS_HALF_WAY = (
+    "a COMMIT or ROLLBACK in this SQL would end the transaction half-way, so none of it was "
+    "sent: call tx.commit() or tx.rollback(), or run it outside a transaction"
+)
+_ENDED = (
+    "SQL that gpool could not see, such as a procedure's, has ended this transaction. Unless it "
+    "was a ROLLBACK, the server has committed the work so far, and no rollback will undo that"
+)
 
 
 class ConnectionLostError(Error, trio.BrokenResourceError):
@@ -71,16 +90,17 @@ class Driver(Cursors, ABC):
     # Statements.
 
     def run(self, sql: str, args: Arguments | None, script: bool) -> Answer:
-        if self._failure is not None and not self._ours and is_whole_rollback(sql):
+        if self._failure is not None and not self._ours and is_whole_rollback(sql, self.dialect):
             self.roll_back(None)  # The user's own SQL began it.
             return Answer("ROLLBACK", (), (), -1, None)
-        word = self._read_statement(sql, script)
+        word = self._read_statement(sql)
         if script:
-            return self._guarded("" if ";" in sql.rstrip("; \n") else word, self._run_script, sql)
+            return self._guarded(word, self._run_script, word, sql)
         return self._guarded(word, self._execute, word, sql, args)
 
-    def run_many(self, sql: str, rows: Sequence[Arguments]) -> int:
-        return self._guarded(self._read_statement(sql, False), self._execute_many, sql, rows)
+    def run_many(self, sql: str, rows: Sequence[Arguments]) -> Answer:
+        word = self._read_statement(sql)
+        return self._guarded(word, self._execute_many, word, sql, rows)
 
     def run_sync(self, fn: Callable[..., T], *args: object) -> T:
         return self._guarded("", fn, self.raw, *args)
@@ -91,14 +111,19 @@ class Driver(Cursors, ABC):
         self._check_usable()
         if self.stopping:
             raise Stopped
+        must_stay_open = self._ours and self._open and word not in ENDINGS
         try:
             result = work(*args)
             if self.live is None:
                 self._after_success(word)
-            return result
-        except BaseException:
-            self._note_error(word)
+        except BaseException as error:
+            self._note_error(word, error)
+            if must_stay_open and not self.in_transaction and not self.lost:
+                raise TransactionClosedError(_ENDED) from error  # noqa: ASYNC104 - no trio here
             raise
+        if must_stay_open and not self._open:
+            raise TransactionClosedError(_ENDED)
+        return result
 
     def _check_usable(self) -> None:
         if self.lost:
@@ -106,7 +131,7 @@ class Driver(Cursors, ABC):
         if self._failure is not None:
             raise TransactionAbortedError(f"this transaction cannot go on: {self._failure}")
 
-    def _note_error(self, word: str) -> None:
+    def _note_error(self, word: str, error: BaseException) -> None:
         was_open = self._open
         try:
             if self.live is not None:
@@ -115,7 +140,7 @@ class Driver(Cursors, ABC):
             self._after_error()
         except Exception:
             self.lost = True
-        if was_open and not self._open and not self._might_commit(word):
+        if was_open and not self._open and not self._might_commit(word, error):
             self._failure = "the database rolled all of it back when a statement failed or stopped"
 
     # Streams.
@@ -130,13 +155,11 @@ class Driver(Cursors, ABC):
             reader.start_over()
             self._send(reader.cursor, sql, args)
             reader.columns = column_names(reader.cursor)
-            if not only_reads(
-                word, sql
-            ):  # A write must be whole, however few of its rows are read.
+            if not only_reads(word, sql):  # A write must be whole, however few rows are read.
                 self._drain(reader)
 
         try:
-            self._guarded(word := self._read_statement(sql, False), start)
+            self._guarded(word := self._read_statement(sql), start)
             return self.read(reader)
         except Exception:
             self.close_stream(reader)
@@ -151,8 +174,8 @@ class Driver(Cursors, ABC):
                 self._end_stream(reader)
                 self._after_success("SELECT")
             return rows
-        except BaseException:
-            self._note_error("SELECT")
+        except BaseException as error:
+            self._note_error("SELECT", error)
             raise
 
     def close_stream(self, reader: Reader) -> None:
@@ -163,8 +186,8 @@ class Driver(Cursors, ABC):
             try:
                 self._end_stream(reader)
                 self._after_success("SELECT")
-            except Exception:
-                self._note_error("SELECT")
+            except Exception as error:
+                self._note_error("SELECT", error)
 
     def _set_aside(self, reader: Reader) -> None:
         try:
@@ -172,7 +195,7 @@ class Driver(Cursors, ABC):
             self._after_success("SELECT")
         except Exception as error:
             reader.error = error
-            self._note_error("SELECT")
+            self._note_error("SELECT", error)
 
     def _drain(self, reader: Reader) -> None:
         while rows := reader.fetch():
@@ -269,6 +292,13 @@ class Driver(Cursors, ABC):
             self.close_stream(reader)
         self.roll_back(None)
 
+    async def prepare(self) -> None:
+        """Do what must come before `connect`. This runs on the trio side."""
+
+    def shows_wrong_server(self, error: BaseException) -> bool:
+        """Whether `error` proves that the pool should reconnect. From the trio side."""
+        return False
+
     def is_alive(self) -> bool:
         """Say, without waiting, whether an idle connection stands. From the trio side."""
         return not self.lost
@@ -332,11 +362,11 @@ class Driver(Cursors, ABC):
     def _after_error(self) -> None:
         """Bring `_open` up to date, or raise if the connection is lost."""
 
-    def _read_statement(self, sql: str, script: bool) -> str:
+    def _read_statement(self, sql: str) -> str:
         """Return the statement's first word, or raise if it must not be sent."""
-        return first_word(sql)
+        return first_word(sql, self.dialect)
 
-    def _might_commit(self, word: str) -> bool:
+    def _might_commit(self, word: str, error: BaseException) -> bool:
         """Whether a statement that failed may have committed first, as a CALL may."""
         return word not in QUERIES and word not in WRITES
 

@@ -18,7 +18,7 @@ from ._cursors import Answer, Arguments
 from ._driver import Modes
 from ._operations import QuerySource, executemany, make_rows
 from ._session import ThreadRequest, ThreadSession
-from ._sqltext import QUERIES, WRITES, first_word
+from ._sqltext import QUERIES, WRITES
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -51,17 +51,15 @@ class Executor:
         """Run a statement. Without arguments `sql` may be a script; its last result is returned."""
         given = _arguments(args, params)
         answer: Answer = await self._runner.run(ThreadRequest(sql, given, script=given is None))
-        rows = make_rows(answer.rows, answer.columns, Row)
-        count = len(rows) if answer.columns else max(answer.rowcount, 0)
-        return Result(count, _status(answer.word, count), rows, answer.columns, answer.lastrowid)
+        return _result(answer)
 
     async def executemany(self, sql: str, rows: Iterable[Sequence[object] | Params], /) -> Result:
         """Run a statement for each row of arguments: for all of them, or for none.
 
-        Inside a transaction, a failure fails the innermost transaction or savepoint.
+        The result collects the rows of any RETURNING. Inside a transaction, a failure fails the
+        innermost transaction or savepoint.
         """
-        count = await self._runner.call(executemany, sql, rows)
-        return Result(count, _status(first_word(sql), count), [])
+        return _result(await self._runner.call(executemany, sql, rows))
 
     @overload
     async def fetch(
@@ -205,5 +203,8 @@ def _whole(answer: Answer) -> Answer:
     return answer
 
 
-def _status(word: str, count: int) -> str:
-    return f"{word} {count}" if word in QUERIES or word in WRITES else word
+def _result(answer: Answer) -> Result:
+    word, count = answer.word, answer.count_of_rows
+    status = f"{word} {count}" if word in QUERIES or word in WRITES else word
+    rows = make_rows(answer.rows, answer.columns, Row)
+    return Result(count, status, rows, answer.columns, answer.lastrowid)

@@ -5,26 +5,23 @@ the transaction, because some databases would turn its COMMIT into a rollback wi
 """
 
 import inspect
-import re
-import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
 from .._api.errors import ConnectError, Error, InvalidConfigError
+from ._cursors import KeyFinder
 from ._driver import Driver, Modes, Stopped
+from ._generic_sql import controls_transaction, has_transaction, known_dialect
 from ._options import DbapiOptions, ThreadConfig
 from ._pool import Pool, open_threads
-from ._sqltext import GAP, first_word
+from ._sqlite_sql import expect_rowid, is_sqlite
+from ._sqltext import POSTGRES, QUERIES, WRITES, Dialect, first_word
 
-# A BEGIN that is followed by anything else opens a block of procedural code.
-_CONTROLS_TRANSACTION = re.compile(
-    rf"""{GAP}*+(?:
-        BEGIN\s*(?:;|$|(?:TRAN|TRANSACTION|WORK|DEFERRED|IMMEDIATE|EXCLUSIVE|ISOLATION|READ)\b)
-        | (?:START\s+TRANSACTION|COMMIT|END|ABORT)\b | ROLLBACK\b(?!.*\bTO\b)
-    )""".replace("#", r"\#"),
-    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+_CANNOT_FOLLOW = (
+    "this vendor cannot follow a transaction that the SQL begins or ends: "
+    "use transaction(), commit() and rollback()"
 )
 
 
@@ -38,6 +35,8 @@ class GenericDriver(Driver):
         self._is_own_cursor = False
         self._autocommits = False
         self._can_select = True
+        self._known_dialect: Dialect | None = None
+        self._seen_open = False  # The driver itself has said that our transaction is open.
 
     def connect(self) -> None:
         try:
@@ -50,7 +49,8 @@ class GenericDriver(Driver):
             raise InvalidConfigError(
                 f"connect must return a DB-API connection, not {type(raw).__name__}"
             )
-        self.raw = raw
+        self.raw, self._known_dialect = raw, known_dialect(raw)
+        self.dialect = self._known_dialect or POSTGRES
         # DuckDB's cursors are further connections, each with a transaction of its own.
         cursor = raw.cursor()
         self._is_own_cursor = type(cursor) is type(raw)
@@ -72,7 +72,7 @@ class GenericDriver(Driver):
             self._is_own_cursor
             or mode is True
             or getattr(raw, "autocommit", None) in (True, 1)
-            or (_is_sqlite(raw) and raw.isolation_level is None and not raw.in_transaction)
+            or (is_sqlite(raw) and raw.isolation_level is None and not raw.in_transaction)
         )
 
     def ping(self) -> None:
@@ -85,13 +85,15 @@ class GenericDriver(Driver):
         if self._interrupt is not None:
             self._interrupt(self.raw)
 
-    def _read_statement(self, sql: str, script: bool) -> str:
-        if _CONTROLS_TRANSACTION.match(sql):
-            raise Error(
-                "this vendor cannot follow a transaction that the SQL begins or ends: "
-                "use transaction(), commit() and rollback()"
-            )
-        return first_word(sql)
+    def _read_statement(self, sql: str) -> str:
+        word = first_word(sql, self.dialect)
+        is_plain = ";" not in sql and (word in QUERIES or word in WRITES)
+        if not is_plain and controls_transaction(sql, self._known_dialect, in_ours=self._open):
+            raise Error(_CANNOT_FOLLOW)
+        return word
+
+    def _expect_key(self, sql: str) -> KeyFinder:
+        return expect_rowid(self._command, sql) if is_sqlite(self.raw) else super()._expect_key(sql)
 
     def _cursor(self) -> Any:
         return self.raw if self._is_own_cursor else self.raw.cursor()
@@ -107,9 +109,9 @@ class GenericDriver(Driver):
             )
         self._read_mode()
         # sqlite3 begins a transaction by itself only before a write.
-        if self._autocommits or (_is_sqlite(self.raw) and not self.raw.in_transaction):
+        if self._autocommits or (is_sqlite(self.raw) and not self.raw.in_transaction):
             self._command("BEGIN")
-        self._open = True
+        self._open, self._seen_open = True, False
 
     def _commit(self) -> None:
         if self._autocommits:
@@ -120,7 +122,7 @@ class GenericDriver(Driver):
     def _roll_back(self) -> None:
         if not self._autocommits:
             self.raw.rollback()
-        elif self._open:
+        elif self._open or has_transaction(self.raw):
             try:
                 self._command("ROLLBACK")
             except Exception:
@@ -130,13 +132,18 @@ class GenericDriver(Driver):
 
     def _after_success(self, word: str) -> None:
         if self._open:
+            # Some drivers begin only at the first write, so "none" counts only after an "open".
+            is_open = has_transaction(self.raw)
+            self._open = bool(is_open) or not self._seen_open
+            self._seen_open = bool(is_open)
             return
-        if not word:  # `run_sync` may have changed the mode.
-            self._read_mode()
+        self._read_mode()  # The SQL, or `run_sync`, may have changed it.
         if not self._autocommits:
             if self.stopping:
                 raise Stopped
             self._commit_truly()
+        elif has_transaction(self.raw):
+            raise Error(f"the SQL left a transaction open, which was rolled back: {_CANNOT_FOLLOW}")
 
     def _after_error(self) -> None:
         if self._open:
@@ -144,10 +151,6 @@ class GenericDriver(Driver):
         else:
             self._roll_back()
             self.ping()
-
-
-def _is_sqlite(raw: object) -> bool:
-    return "sqlite3" in sys.modules and isinstance(raw, sys.modules["sqlite3"].Connection)
 
 
 def open_pool(conninfo: str = "", **options: Any) -> AbstractAsyncContextManager[Pool]:

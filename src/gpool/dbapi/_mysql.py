@@ -1,202 +1,163 @@
-"""The vendor `"mysql"`, for MySQL and MariaDB.
+"""The vendor `"mysql"`, for MySQL and MariaDB: its statements and transactions.
 
 The server's answers say whether a transaction is open. PyMySQL keeps that only from those with
 no rows and no error, so after the others a ping asks again, where it could have changed.
 
-SLEEP, BENCHMARK and GET_LOCK swallow a KILL QUERY, and the server goes on with whatever follows
-them. Where further statements could commit, the whole connection is killed instead.
+They do not say whether it is still the same transaction, and a procedure can end one and begin
+the next. So around such a statement we compare the server's counts of BEGIN, COMMIT and ROLLBACK.
+Asking for those resets what ROW_COUNT() and SHOW WARNINGS report. If the statement has left them
+something to report, we therefore ask later: before the next statement that does not read them.
 """
 
-import math
 import re
-import socket
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from .._api import errors as _errors
-from ._cursors import Answer
-from ._driver import Driver, Modes, Stopped
+from .._util import checks
+from . import _mysql_sql, _sqltext
+from ._cursors import Answer, Arguments
+from ._driver import ENDS_HALF_WAY, Modes, T
+from ._mysql_link import Hook, LinkDriver
+from ._mysql_sql import UNKNOWN, Effects
 from ._mysql_url import Target, parse
+from ._mysql_values import Values
 from ._options import MysqlOptions, ThreadConfig
 from ._pool import Pool, open_threads
-from ._pymysql import Link, open_socket, pymysql
-from ._sqltext import GAP, QUERIES, WRITES, first_word
+from ._pymysql import pymysql
+from ._sqltext import ENDINGS, QUERIES, WRITES
 
-_COMMITS_FIRST = re.compile(
-    rf"(?:{GAP}|\ufeff)*+(ALTER|RENAME|TRUNCATE|GRANT|REVOKE|LOCK|START|FLUSH|OPTIMIZE|REPAIR|CHECK"
-    r"|(?:UN)?INSTALL|SET\s+PASSWORD|BEGIN(?!\s+NOT\s+ATOMIC)|ANALYZE(?=\s+(?:\w+\s+)?TABLES?\b)"
-    r"|CREATE(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY)|DROP(?!\s+(?:TEMPORARY|PREPARE))"
-    r"|(?:COMMIT|ROLLBACK)(?:\s+WORK)?\s+AND\s+CHAIN)\b",
-    re.IGNORECASE | re.DOTALL,
+_ROLLBACK = "ROLLBACK AND NO CHAIN NO RELEASE"  # Whatever `completion_type` says.
+_COUNTS = "SHOW SESSION STATUS WHERE Variable_name IN ('Com_begin', 'Com_commit', 'Com_rollback')"
+_READS_DIAGNOSTICS = re.compile(
+    r"(?i)\b(?:ROW_COUNT|FOUND_ROWS|WARNINGS|ERRORS|DIAGNOSTICS|WARNING_COUNT|ERROR_COUNT)\b"
 )
-_STATEMENT = re.compile(
-    r"""(?:[^;'"`#/-]+|'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|`[^`]*`"""
-    r"|/\*.*?\*/|(?:--\s|#)[^\n]*|[^;])++",
-    re.DOTALL,
+# PyMySQL joins the rows of an INSERT into one statement, but fails on a placeholder outside them.
+_PLACEHOLDER = r"\s*+%(?:\([^)]++\))?s\s*+"
+_ONE_ROW_OF_PLACEHOLDERS = re.compile(
+    rf"(?:[^%]|%%)*?\({_PLACEHOLDER}(?:,{_PLACEHOLDER})*+\)(?:[^%]|%%)*+"
 )
-_RUNS_OTHERS = ("CALL", "EXECUTE")  # A compound statement has semicolons, so it counts as a script.
-_WHICH_SERVER = "SELECT @@hostname, @@port, @@server_id"
 
-_NO_SUCH_THREAD = 1094
 _INCOMPLETE_ROLLBACK = 1196
-_SERVER_GONE = 2006
+_DEADLOCK = 1213
+_PREVENTED_BY_AN_OPTION, _READ_ONLY_MODE = 1290, 1836
 # A commit that ends in one of these did not happen: a changed row, a lock timeout, a deadlock, a
 # read-only server, and a conflict in group replication. Others can come after it is durable.
 _COMMIT_REFUSALS = (1020, 1205, 1213, 1290, 3101)
 
-_GOODBYE_TIMEOUT = 1.0
-_UPTIME_ERROR = 2.0  # The server counts whole seconds, on a clock of its own.
 
+class MysqlDriver(LinkDriver):
+    _values: Values  # Set by `connect`.
 
-class ConnectError(_errors.ConnectError, pymysql.OperationalError):
-    pass
-
-
-class MysqlDriver(Driver):
-    connect_error = ConnectError
-
-    def __init__(self, target: Target, connect_timeout: float) -> None:
-        super().__init__()
-        self._target = target
-        self._timeout = None if connect_timeout == math.inf else connect_timeout
-        self._server: object = None
-        self._connected_at = math.inf
-        self._running = ""  # The present statement, unless our own transaction can undo it.
-        # Duplicates of PyMySQL's sockets, which it may close at any time. Shutting one down
-        # wakes a thread that is blocked on the original.
-        self._sockets: list[socket.socket] = []
-        self._sockets_lock = threading.Lock()
-        self._severed = False
-
-    # Connecting and closing.
+    def __init__(self, target: Target, connect_timeout: float, before_connect: Hook | None) -> None:
+        super().__init__(target, connect_timeout, before_connect)
+        self._effects = UNKNOWN  # Of the present statement.
+        self._undo: set[str] = set()
+        self._counts: object = None  # From before a statement that has yet to be checked.
+        self._left_diagnostics = False
+        self._ended_unseen = False
 
     def connect(self) -> None:
-        try:
-            self.raw = self._open_link(use_database=True)
-            self.backend_pid = self.raw.thread_id()
-            self._server = _which_server(self.raw)
-            self._connected_at = time.monotonic()
-        except Exception as error:  # PyMySQL can raise anything at a server of another kind.
-            reason = error.args[-1] if isinstance(error, pymysql.Error) else error
-            raise ConnectError(f"cannot connect to {self._target.label}: {reason}") from error
-
-    def _open_link(self, use_database: bool) -> Link:
-        with open_socket(self._target, self._timeout) as sock:
-            with self._sockets_lock:
-                if self._severed:
-                    raise Stopped
-                self._sockets.append(sock.dup())
-            link = Link(self._target, use_database=use_database)
-            link.connect(sock.dup())
-        return link
-
-    def is_alive(self) -> bool:
-        """The server sends nothing to an idle connection, unless it is closing it."""
-        try:
-            self._sockets[0].recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return not self.lost
-        except OSError:
-            pass
-        return False
-
-    def ping(self) -> None:
-        self.raw.ping(reconnect=False)
+        super().connect()
+        self.dialect = _sqltext.mysql(self.raw.get_server_info())
+        self._values = Values(self._command, self.raw.encoders)
 
     def is_clean(self) -> bool:
-        return super().is_clean() and self.raw.get_autocommit()
+        return super().is_clean() and self.raw.get_autocommit() and not self._undo
 
     def clean(self) -> None:
         super().clean()
         if not self.raw.get_autocommit():  # Left off, it would lose the next holder's writes.
             self._roll_back()
             self.raw.autocommit(True)
+        while self._undo and not self.lost:
+            try:
+                self._command(self._undo.pop())
+            except pymysql.Error:  # There may have been nothing to undo.
+                self.ping()
 
-    def sever(self) -> None:
-        with self._sockets_lock:
-            self._severed = True
-            for sock in self._sockets:
-                with suppress(OSError):
-                    sock.shutdown(socket.SHUT_RDWR)
+    def shows_wrong_server(self, error: BaseException) -> bool:
+        """The message is translated, but the name of the option in it is not."""
+        return _code(error) == _READ_ONLY_MODE or (
+            _code(error) == _PREVENTED_BY_AN_OPTION and bool(re.search("read.only", str(error)))
+        )
 
-    def disown(self) -> None:
-        """A child's descriptors would keep the connection, and its locks, if the parent died."""
-        super().disown()
-        for sock in self._sockets:
-            sock.close()
-        if self.raw is not None:
-            self.raw.drop_socket()
+    # Reading a statement.
 
-    def _close(self) -> None:
-        try:
-            if self.raw is not None:
-                self.raw.forget_results()
-                self.raw.close()
-                with suppress(OSError):  # The server counts the connection until it hangs up.
-                    self._sockets[0].settimeout(_GOODBYE_TIMEOUT)
-                    while self.live is None and self._sockets[0].recv(65536):
-                        pass
-        finally:
-            self._close_sockets(keep=0)
-
-    def _close_sockets(self, keep: int) -> None:
-        with self._sockets_lock:
-            while len(self._sockets) > keep:
-                self._sockets.pop().close()
-
-    def _stop(self) -> None:
-        try:
-            with closing(self._open_link(use_database=False)) as link, link.cursor() as cursor:
-                self._check_same_server(link)
-                if _could_commit_after_kill(self._running):
-                    self.lost = True
-                    cursor.execute("KILL CONNECTION %s", (self.backend_pid,))
-                else:
-                    cursor.execute("KILL QUERY %s", (self.backend_pid,))
-        except pymysql.Error as error:
-            if error.args[0] != _NO_SUCH_THREAD:
-                raise
-        finally:
-            self._close_sockets(keep=1)
-
-    def _check_same_server(self, link: Link) -> None:
-        """Anywhere else, this connection's id would be somebody else's."""
-        age = time.monotonic() - self._connected_at
-        if _which_server(link) != self._server:
-            raise pymysql.OperationalError("KILL QUERY would have reached another server")
-        if _uptime(link) + _UPTIME_ERROR < age:
-            raise pymysql.OperationalError("KILL QUERY would have reached a restarted server")
-
-    def lost_error(self) -> Exception:
-        return pymysql.OperationalError(_SERVER_GONE, "the connection has been lost")
-
-    # Statements.
-
-    def _read_statement(self, sql: str, script: bool) -> str:
-        if not self._ours:
-            self._running = sql
+    def _read_statement(self, sql: str) -> str:
+        if self._counts is not None and not _READS_DIAGNOSTICS.search(sql):
+            self._guarded("", self._look_for_unseen_end)
+        effects = self._effects_of(sql)
+        if self._ours:
+            _check_stays_inside(effects)
+            if (effects.runs_others or effects.ends) and self._counts is None:
+                self._counts = self._ask(_COUNTS)
         else:
-            for statement in _STATEMENT.findall(sql) if script else [sql]:
-                if found := _COMMITS_FIRST.match(statement):
-                    raise pymysql.ProgrammingError(
-                        f"{found[1].upper()} would end this transaction half-way, as MySQL commits "
-                        "before such a statement, so it was not sent: run it outside a transaction"
-                    )
-        return first_word(sql)
+            self._could_commit_after_kill = effects.runs_others or len(effects.words) > 1
+        self._expect(effects)
+        return effects.words[-1] if len(effects.words) == 1 or effects.is_plain else ""
 
-    def _run_script(self, sql: str) -> Answer:
-        if len(words := _first_words(sql)) < 2:
-            return super()._run_script(sql)
+    def _effects_of(self, sql: str) -> Effects:
+        """Where a literal with a backslash in it ends depends on the session's `sql_mode`."""
+
+        def read(backslashes: bool, ansi_quotes: bool = False) -> Effects:
+            version = self.raw.get_server_info()
+            dialect = _sqltext.mysql(version, backslashes=backslashes, ansi_quotes=ansi_quotes)
+            return _mysql_sql.read(sql, dialect, autocommit=self.raw.get_autocommit())
+
+        if "\\" not in sql:
+            return _mysql_sql.read(sql, self.dialect, autocommit=self.raw.get_autocommit())
+        readings = [read(True), read(True, ansi_quotes=True), read(False)]
+        if not self.raw.backslashes_escape:
+            effects = readings[2]
+        elif readings[0] != readings[1] and "ANSI_QUOTES" in self._ask("SELECT @@sql_mode")[0][0]:
+            effects = readings[1]
+        else:
+            effects = readings[0]
+        if self._ours and "SET" in effects.words[:-1] and "sql_mode" in sql.lower():
+            for reading in readings:  # The script changes how the rest of it is read.
+                _check_stays_inside(reading)
+        return effects
+
+    def _ask(self, sql: str) -> Sequence[Sequence[Any]]:
+        self._effects = Effects(("SELECT",))
+        return self._guarded("SELECT", self._command, sql).rows
+
+    def _expect(self, effects: Effects) -> None:
+        self._effects, self._ended_unseen = effects, False
+        if not effects.is_plain:
+            self._undo |= effects.undo
+            self._values.forget_zone()
+
+    def run_sync(self, fn: Callable[..., T], *args: object) -> T:
+        self._expect(UNKNOWN)
+        return super().run_sync(fn, *args)
+
+    # Running it.
+
+    def _send(self, cursor: Any, sql: str, args: Arguments | None) -> None:
+        super()._send(cursor, sql, None if args is None else self._values.arguments(args))
+        self._left_diagnostics = bool(cursor.description or cursor.rowcount or cursor.warning_count)
+
+    def _send_many(self, cursor: Any, sql: str, rows: Sequence[Arguments]) -> None:
+        cursor.executemany(sql, [self._values.arguments(row) for row in rows])
+
+    def _driver_can_repeat(self, word: str, sql: str) -> bool:
+        can_join = word in ("INSERT", "REPLACE") and _ONE_ROW_OF_PLACEHOLDERS.fullmatch(sql)
+        return bool(can_join) and super()._driver_can_repeat(word, sql)
+
+    def _run_script(self, word: str, sql: str) -> Answer:
+        if len(words := self._effects.words) < 2:
+            return super()._run_script(word, sql)
+        find_key = self._expect_key(sql) if words[-1] in ("INSERT", "REPLACE") else None
         with self._scripts_allowed(), self.raw.cursor() as cursor:
-            cursor.execute(sql)
-            answers = [self._answer(words[-1], sql, cursor)]
-            while cursor.nextset():
-                answers[1:] = [self._answer(words[-1], sql, cursor)]
-        return answers[-1]
+            self._send(cursor, sql, None)
+            while True:
+                answer = self._answer(words[-1], cursor, find_key)
+                self._open = self._open or self.raw.in_transaction  # In case the next one fails.
+                if not cursor.nextset():
+                    return answer
 
     @contextmanager
     def _scripts_allowed(self) -> Iterator[None]:
@@ -232,20 +193,43 @@ class MysqlDriver(Driver):
             self.raw.forget_results()
             cursor.connection = None
 
+    # Finding out what it did.
+
     def _after_success(self, word: str) -> None:
-        self._running = ""
+        self._could_commit_after_kill = False
         plain = word in QUERIES or word in WRITES
         if (self._open and not plain and not self.raw.status_is_fresh) or (
             not self._open and not self.raw.get_autocommit()
         ):
             self.ping()
         self._open = self.raw.in_transaction
+        if not plain and not (self._open and (self._left_diagnostics or self.stopping)):
+            self._look_for_unseen_end()
 
     def _after_error(self) -> None:
-        self._running = ""
+        self._could_commit_after_kill = False
         self.raw.forget_results()
         self.ping()
         self._open = self.raw.in_transaction
+        if not self.stopping:  # The KILL might hit our question.
+            self._look_for_unseen_end()
+
+    def _look_for_unseen_end(self) -> None:
+        """If our transaction has been ended, roll back any other that has taken its place."""
+        if self._counts is not None:
+            self._ended_unseen = self._command(_COUNTS).rows != self._counts
+            self._command(_ROLLBACK if self._ended_unseen else "DO 0")  # ROW_COUNT() is 0 again.
+            self._counts, self._open = None, self.raw.in_transaction
+
+    def _might_commit(self, word: str, error: BaseException) -> bool:
+        effects = self._effects
+        if self._ended_unseen:
+            return True
+        if word in QUERIES or word in WRITES:
+            return False
+        if effects.ends or (effects.commits_first and len(effects.words) == 1):
+            return True
+        return bool(effects.runs_others or effects.commits_first) and _code(error) != _DEADLOCK
 
     # Transactions.
 
@@ -255,14 +239,32 @@ class MysqlDriver(Driver):
         access = {None: "", True: " READ ONLY", False: " READ WRITE"}[modes.read_only]
         self._command(f"START TRANSACTION{access}")
 
+    def commit(self, savepoint: str | None) -> None:
+        if self._counts is not None:
+            self._guarded("", self._look_for_unseen_end)
+        super().commit(savepoint)
+
     def _commit(self) -> None:
-        self._command("COMMIT AND NO CHAIN NO RELEASE")  # Whatever `completion_type` says.
+        self._command("COMMIT AND NO CHAIN NO RELEASE")
 
     def _leaves_commit_unknown(self, error: Exception) -> bool:
-        return not error.args or error.args[0] not in _COMMIT_REFUSALS
+        return _code(error) not in _COMMIT_REFUSALS
+
+    def roll_back(self, savepoint: str | None) -> None:
+        if self._counts is not None and self.live is None and not self.lost:
+            with suppress(pymysql.Error):  # If the connection is lost, the rollback finds that.
+                self._look_for_unseen_end()
+                if self._ended_unseen:
+                    self.warning = (
+                        "a rollback came too late: a procedure or dynamic SQL had already ended "
+                        "the transaction, and the server may have committed its work. "
+                        "This warning will not be repeated"
+                    )
+        super().roll_back(savepoint)
 
     def _roll_back(self) -> None:
-        self._command("ROLLBACK AND NO CHAIN NO RELEASE")
+        self._counts = None
+        self._command(_ROLLBACK)
         self._after_rollback()
 
     def _after_rollback(self) -> None:
@@ -275,28 +277,21 @@ class MysqlDriver(Driver):
             )
 
 
-def _first_words(sql: str) -> list[str]:
-    statements = _STATEMENT.findall(sql) if ";" in sql else [sql]
-    return [word for word in map(first_word, statements) if word]
+def _check_stays_inside(effects: Effects) -> None:
+    if effects.commits_first:
+        raise pymysql.ProgrammingError(
+            f"{effects.commits_first} would end this transaction half-way, as MySQL commits "
+            "before such a statement, so it was not sent: run it outside a transaction"
+        )
+    if effects.ends and (len(effects.words) > 1 or effects.words[0] not in ENDINGS):
+        raise pymysql.ProgrammingError(ENDS_HALF_WAY)
 
 
-def _could_commit_after_kill(sql: str) -> bool:
-    word, *others = _first_words(sql) or [""]
-    return bool(others) or word in _RUNS_OTHERS
-
-
-def _uptime(link: Link) -> float:
-    with link.cursor() as cursor:
-        cursor.execute("SHOW GLOBAL STATUS LIKE 'Uptime'")
-        return float(row[1]) if (row := cursor.fetchone()) else math.inf
-
-
-def _which_server(link: Link) -> object:
-    with link.cursor() as cursor:
-        cursor.execute(_WHICH_SERVER)
-        return cursor.fetchone()
+def _code(error: BaseException) -> object:
+    return error.args[0] if isinstance(error, pymysql.Error) and error.args else None
 
 
 def open_pool(conninfo: object, **options: Any) -> AbstractAsyncContextManager[Pool]:
     config = ThreadConfig(options, MysqlOptions.__annotations__)
-    return open_threads(partial(MysqlDriver, parse(conninfo), config.connect_timeout), config)
+    hook = checks.hook("before_connect", options.get("before_connect"))
+    return open_threads(partial(MysqlDriver, parse(conninfo), config.connect_timeout, hook), config)

@@ -3,7 +3,7 @@
 import os
 import re
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
 from .._api.errors import InvalidConfigError
@@ -13,6 +13,7 @@ from .._util.redaction import split_url
 _FORM = "mysql://user:password@host:port/database"
 
 _PARAMETERS = ("ssl-mode", "ssl-ca", "ssl-cert", "ssl-key", "unix-socket", "charset")
+_HOOK_PARAMETERS = ("host", "port", "unix_socket", "user", "password", "database")
 _OTHER_NAMES = {"sslmode": "ssl-mode", "socket": "unix-socket"}
 _MODES = ("disabled", "preferred", "required", "verify-ca", "verify-identity")
 _LIBPQ_MODES = {
@@ -37,6 +38,37 @@ class Target:
     @property
     def label(self) -> str:
         return self.unix_socket or f"{self.host} port {self.port}"
+
+    def params(self) -> dict[str, str]:
+        """Return what `before_connect` gets to edit. What the URL does not give is left out."""
+        params = {
+            "host": self.host,
+            "port": str(self.port),
+            "unix_socket": self.unix_socket,
+            "user": self.user,
+            "password": self.password.decode(errors="surrogateescape"),
+            "database": self.database,
+        }
+        return {name: value for name, value in params.items() if value}
+
+    def with_params(self, params: dict[str, str]) -> "Target":
+        checks.reject_unknown(params, _HOOK_PARAMETERS, "parameter from before_connect")
+        for name, value in params.items():
+            if not isinstance(value, int | str if name == "port" else str):
+                raise InvalidConfigError(
+                    f"before_connect must set params[{name!r}] to a str, not {type(value).__name__}"
+                )
+        if not str(port := params.get("port", 3306)).isdecimal():
+            raise InvalidConfigError("before_connect must set params['port'] to a number")
+        return replace(
+            self,
+            host=params.get("host", "localhost"),
+            port=int(port),
+            unix_socket=params.get("unix_socket"),
+            user=params.get("user"),
+            password=params.get("password", "").encode(errors="surrogateescape"),
+            database=params.get("database"),
+        )
 
 
 def parse(url: object) -> Target:

@@ -8,10 +8,11 @@ from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection
 
 from .._client import Source
 from .._rows import row_maker
-from ._cursors import Arguments
+from ._cursors import Answer, Arguments, combine
 from ._driver import Modes
 from ._reader import Reader, Values
 from ._session import ThreadSession
+from ._sqltext import first_word
 
 _ROWS_PER_JOB = 1000
 
@@ -53,15 +54,16 @@ class QuerySource(Source[ThreadSession, Any]):
         await session.close_stream(self._reader)
 
 
-async def executemany(session: ThreadSession, sql: str, rows: Iterable[Arguments]) -> int:
+async def executemany(session: ThreadSession, sql: str, rows: Iterable[Arguments]) -> Answer:
     """Run in a transaction of its own or, inside one, fail that unless every row is done."""
-    own, count, source = not session.in_transaction, 0, iter(rows)
+    own, source = not session.in_transaction, iter(rows)
+    answers: list[Answer] = []
     try:
         if own:
             await session.begin(None, Modes())
         while chunk := _next_chunk(source):
             await checkpoint_if_cancelled()
-            count += max(await session.call(session.driver.run_many, sql, chunk), 0)
+            answers.append(await session.call(session.driver.run_many, sql, chunk))
         if own:
             await session.commit(None)
     except BaseException:
@@ -70,7 +72,7 @@ async def executemany(session: ThreadSession, sql: str, rows: Iterable[Arguments
         else:
             session.transactions.add_step(session.fail_transaction)
         raise
-    return count
+    return combine(answers[0].word if answers else first_word(sql), answers)
 
 
 @disable_ki_protection

@@ -15,6 +15,10 @@ class UnnamedOptions(CoreOptions, total=False):
     after_connect: Callable[[Connection], Awaitable[object]] | None
 
 
+class UnnamedMysqlOptions(UnnamedOptions, total=False):
+    before_connect: Callable[[dict[str, str]], Awaitable[object]] | None
+
+
 class UnnamedSqliteOptions(UnnamedOptions, total=False):
     busy_timeout: float | None
     detect_types: int
@@ -25,7 +29,7 @@ class UnnamedDbapiOptions(UnnamedOptions, total=False):
     interrupt: Callable[[Any], object] | None
 
 
-class MysqlOptions(UnnamedOptions, total=False):
+class MysqlOptions(UnnamedMysqlOptions, total=False):
     name: str | None
 
 

@@ -59,6 +59,8 @@ async def _connect(
             cleanup_timeout=config.cleanup_timeout,
         )
         try:
+            delay = "before_connect did not return"
+            await driver.prepare()
             delay = "the database did not answer"
             await session.call(driver.connect, interruptible=False)
             delay = "after_connect did not return"

@@ -1,6 +1,7 @@
 """PyMySQL's connection, with what gpool needs beyond its documented API.
 
-All use of its private names is here, and is why the extra has an upper bound.
+All use of its private names is here, and is why the extra has an upper bound. PyMySQL has no public
+way to allow several statements for one call only, or to give up the rows of a lost connection.
 """
 
 import os
@@ -32,7 +33,7 @@ class Link(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
     _result: Any
     _sock: socket.socket | None
 
-    def __init__(self, target: Target, *, use_database: bool = True) -> None:
+    def __init__(self, target: Target) -> None:
         """Prepare to connect. `connect(sock)` does the rest."""
         self._tls = target.tls
         super().__init__(
@@ -40,7 +41,7 @@ class Link(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
             port=target.port,
             user=target.user,
             password=target.password,
-            database=target.database if use_database else None,
+            database=target.database,
             charset="utf8mb4",
             autocommit=True,
             client_flag=CLIENT.FOUND_ROWS,  # UPDATE counts the rows that it matched, as elsewhere.
@@ -58,6 +59,10 @@ class Link(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
     def in_transaction(self) -> bool:
         """As of the last answer that had no rows and was no error."""
         return bool(self.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)
+
+    @property
+    def backslashes_escape(self) -> bool:
+        return not self.server_status & SERVER_STATUS.SERVER_STATUS_NO_BACKSLASH_ESCAPES
 
     @property
     def status_is_fresh(self) -> bool:

@@ -165,6 +165,9 @@ class ThreadSession(Session):
     def is_disconnection(self, error: BaseException) -> bool:
         return isinstance(error, ConnectionLostError)
 
+    def shows_wrong_server(self, error: BaseException) -> bool:
+        return self.driver.shows_wrong_server(error)
+
     # Transactions.
 
     @property

@@ -4,10 +4,9 @@
 time, and the loop here does the rest, where it can give up.
 """
 
-import re
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from functools import partial
 from typing import Any, TypeVar
@@ -16,17 +15,17 @@ from trio.lowlevel import enable_ki_protection
 
 from .._api import errors as _errors
 from .._util import checks
-from ._cursors import Answer, Arguments
-from ._driver import Driver, Modes, Stopped
+from ._cursors import Answer, Arguments, KeyFinder
+from ._driver import ENDS_HALF_WAY, Driver, Modes, Stopped
 from ._options import SqliteOptions, ThreadConfig
 from ._pool import Pool, open_threads
 from ._sqlite_location import Location, locate
-from ._sqltext import first_word
+from ._sqlite_sql import expect_rowid, statements
+from ._sqltext import SQLITE, WRITES, first_word, is_ending, mask
 
 T = TypeVar("T")
 
 _MOMENT = 0.02
-_UPSERT = re.compile(r"\bDO\s+UPDATE\b", re.IGNORECASE)
 _LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_BUSY_RECOVERY, sqlite3.SQLITE_LOCKED_SHAREDCACHE)
 
 
@@ -94,27 +93,36 @@ class SqliteDriver(Driver):
         commits = word in ("COMMIT", "END")
         return self._when_unlocked(super()._execute, word, sql, args, commits=commits)
 
-    def _execute_many(self, sql: str, rows: Sequence[Arguments]) -> int:
-        return self._when_unlocked(super()._execute_many, sql, rows)  # Only the first row can wait.
+    def _send_many(self, cursor: Any, sql: str, rows: Sequence[Arguments]) -> None:
+        self._when_unlocked(cursor.executemany, sql, rows)  # Only the first row can wait.
 
-    def _run_script(self, sql: str) -> Answer:
-        """The driver's own `executescript` would commit the open transaction first."""
-        answer = Answer("", (), (), -1, None)
-        for statement in _statements(sql):
-            if self.stopping:
-                raise Stopped
-            answer = self._execute(first_word(statement), statement, None)
+    def run(self, sql: str, args: Arguments | None, script: bool) -> Answer:
+        """A script runs piece by piece. The driver's `executescript` would commit first."""
+        if not script:
+            return super().run(sql, args, False)
+        parts = list(statements(sql))
+        ends = len(parts) > 1 and any(map(_is_ending, parts))
+        if ends and self._ours:
+            raise sqlite3.ProgrammingError(ENDS_HALF_WAY)
+        answer, had_failed = Answer("", (), (), -1, None), self._failure is not None
+        try:
+            for statement in parts:
+                answer = super().run(statement, None, False)
+        except Exception:
+            if ends and not self._open and not had_failed:
+                self._ended()  # The script meant to end the transaction, and the error has.
+            raise
         return answer
 
-    def _answer(self, word: str, sql: str, cursor: Any) -> Answer:
-        answer = super()._answer(word, sql, cursor)
-        if word == "WITH" and not answer.columns:  # The driver does not see that this is a write.
+    def _answer(self, word: str, cursor: Any, find_key: KeyFinder | None) -> Answer:
+        answer = super()._answer(word, cursor, find_key)
+        # The driver counts a write only if its keyword comes first.
+        if answer.rowcount < 0 and not answer.columns and (word == "WITH" or word in WRITES):
             return answer._replace(rowcount=self._command("SELECT changes()").rows[0][0])
         return answer
 
-    def _lastrowid(self, sql: str, cursor: Any) -> Any:
-        # If an upsert updates, the driver gives the key of some earlier statement's row.
-        return None if _UPSERT.search(sql) else cursor.lastrowid
+    def _expect_key(self, sql: str) -> KeyFinder:
+        return expect_rowid(self._command, sql)
 
     def _begin(self, modes: Modes) -> None:
         """Take the write lock now: a transaction that has read cannot wait for it later."""
@@ -144,8 +152,8 @@ class SqliteDriver(Driver):
     def _after_error(self) -> None:
         self._open = self.raw.in_transaction
 
-    def _might_commit(self, word: str) -> bool:
-        return word in ("", "COMMIT", "END", "RELEASE")
+    def _might_commit(self, word: str, error: BaseException) -> bool:
+        return word in ("COMMIT", "END", "RELEASE")
 
     def _leaves_commit_unknown(self, error: Exception) -> bool:
         return _code(error) & 0xFF == sqlite3.SQLITE_IOERR
@@ -155,19 +163,8 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0)
 
 
-def _statements(script: str) -> Iterator[str]:
-    start = 0
-    for semicolon in re.finditer(";", script):
-        if sqlite3.complete_statement(statement := script[start : semicolon.end()]):
-            start = semicolon.end()
-            if not _is_blank(statement):
-                yield statement
-    if not _is_blank(script[start:]):
-        yield script[start:]
-
-
-def _is_blank(sql: str) -> bool:
-    return re.fullmatch(r"(?:[\s;]|--[^\n]*|/\*.*?\*/)*+", sql, re.DOTALL) is not None
+def _is_ending(statement: str) -> bool:
+    return first_word(statement) == "END" or is_ending(mask(statement, SQLITE))
 
 
 def open_pool(conninfo: object, **options: Any) -> AbstractAsyncContextManager[Pool]:
