@@ -55,3 +55,17 @@ def test_asyncio_is_named():
 def test_importing_loads_no_driver():
     check = "import sys, gpool, gpool.cdc, gpool.testing; sys.exit('psycopg' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_subpackages_load_on_first_use_after_a_plain_import():
+    program = """
+import sys, gpool
+loaded = {name.partition(".")[0] for name in sys.modules} | set(sys.modules)
+heavy = {"psycopg", "sqlalchemy", "sqlite3", "pymysql", "gpool.postgres", "gpool.dbapi"}
+assert not heavy & loaded, heavy & loaded
+assert gpool.cdc.Op.INSERT and "psycopg" not in sys.modules
+assert gpool.testing.temporary_server and gpool.dbapi.Pool
+assert "CREATE" in gpool.postgres.schema_tracking_sql()
+assert not hasattr(gpool, "postgre")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -157,6 +157,17 @@ async def test_rows_are_made_in_the_callers_context(single):
         ("WITH a AS (SELECT 1) SELECT * INTO TEMP t FROM a", "SELECT INTO"),
         ("UPDATE pg_catalog.pg_settings SET setting = 'UTC'", "pg_settings"),
         ("UPDATE ONLY pg_catalog.pg_settings SET setting = 'UTC'", "pg_settings"),
+        *[(f"SELECT {x} INTO TEMP x", "SELECT INTO") for x in ["1 AS merge", "1 insert", "1."]],
+        *[(f"SELECT {x} INTO TEMP x", "SELECT INTO") for x in ["1 AS as", "t.*", ".5e1", "t.as"]],
+        ("SELECT (SELECT 1) merge INTO TEMP x", "SELECT INTO"),
+        ("SELECT (1).pg_advisory_lock", "pg_advisory_lock"),
+        ("SELECT n . /* */ pg_try_advisory_lock FROM abs(1) n", "pg_try_advisory_lock"),
+        ("SELECT setseed(0.5)", "setseed"),
+        ("""SELECT U&"set\\005fconfig"('a.b', '1', false)""", "set_config"),
+        ("""SELECT u&"set!+00005Fconfig" UESCAPE '!' ('a.b', '1', false)""", "set_config"),
+        ("SELECT $é€$ ' $é€$, pg_advisory_lock(1) -- '", "pg_advisory_lock"),
+        ("UPDATE postgres.pg_catalog.pg_settings SET setting = 'UTC'", "pg_settings"),
+        ("""WITH a AS (UPDATE ONLY ("pg_settings") SET setting = '') SELECT 1""", "pg_settings"),
         (SQL("SET {} = 1").format(Identifier("a", "b")), "anything but"),
     ],
 )
@@ -181,8 +192,55 @@ async def test_look_alikes_are_allowed(single):
         "SELECT pg_advisory_xact_lock(7), $$ pg_advisory_lock(1) $$",
         "WITH a AS (INSERT INTO items VALUES (1) RETURNING id) INSERT INTO items SELECT 2 FROM a",
         "SELECT count(*) FROM pg_settings",
+        "SELECT t.into, t.set_config FROM (SELECT 1 AS into, 2 AS set_config) t",
+        "WITH a AS (SELECT 3) INSERT INTO items TABLE a RETURNING id AS into",
+        "UPDATE items SET id = 4 FROM pg_settings WHERE id = 3 AND name = 'port'",
     ]:
         assert (await single.multiplexed.execute(sql)).rowcount == 1
+
+
+@pytest.mark.parametrize(
+    ("conforming", "hidden", "harmless"),
+    [
+        ("on", r"SELECT '\', pg_advisory_lock(1) -- '", r"SELECT '\' -- ', pg_advisory_lock(1)"),
+        ("off", r"SELECT '\' -- ', pg_advisory_lock(1)", r"SELECT '\', pg_advisory_lock(1) -- '"),
+    ],
+)
+async def test_a_backslash_is_read_as_the_session_reads_it(dsn, conforming, hidden, harmless):
+    async with gpool.open_pool(dsn, settings={"standard_conforming_strings": conforming}) as pool:
+        with pytest.raises(psycopg.ProgrammingError, match="cannot run pg_advisory_lock"):
+            await pool.multiplexed.execute(hidden)
+        assert len(await pool.multiplexed.fetchrow(harmless)) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ("SET work_mem = '1234kB'", "a setting"),
+        ("SET ROLE pg_monitor", "a setting"),
+        ("PERFORM pg_advisory_lock(5)", "an advisory lock"),
+        ("CREATE TEMP TABLE x ()", "a temporary table"),
+        ("LISTEN x", "a LISTEN"),
+    ],
+)
+async def test_the_server_is_asked_what_a_function_left_behind(single, admin, body, named):
+    admin.execute(f"CREATE FUNCTION f() RETURNS void LANGUAGE plpgsql AS $$BEGIN {body}; END$$")
+    for _ in range(2):
+        pid = await single.multiplexed.fetchval(PID)
+        with pytest.raises(psycopg.ProgrammingError, match=f"has committed, but it left {named}"):
+            await single.multiplexed.execute("SELECT f()")
+        assert await single.multiplexed.fetchval(PID) != pid
+
+
+async def test_state_that_ends_with_the_statement_or_came_before_it_is_no_fault(single, admin):
+    admin.execute("""
+        CREATE FUNCTION f() RETURNS int LANGUAGE plpgsql AS $$BEGIN
+            SET LOCAL work_mem = '2345kB'; CREATE TEMP TABLE y () ON COMMIT DROP;
+            PERFORM pg_advisory_xact_lock(6); RETURN 1;
+        END$$
+    """)
+    await single.execute("SET work_mem = '1234kB'; CREATE TEMP TABLE x ()")
+    assert await single.multiplexed.fetchval("SELECT f()") == 1
 
 
 class Log(gpool.Instrument):

@@ -1,3 +1,6 @@
+import gc
+import tracemalloc
+
 import psycopg
 import pytest
 import trio
@@ -18,6 +21,30 @@ async def test_the_cache_keeps_its_capacity_on_the_server(dsn):
         for n in range(10):
             assert await pool.fetchval(f"SELECT {n}") == n
         assert await pool.fetchval(PREPARED, prepare=False) == 3
+
+
+async def test_long_statements_fill_no_cache(dsn):
+    def held():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] / 2**20
+
+    async def run_all(x, padding):
+        await x.fetchval(f"SELECT $a /* {padding} */", params={"a": 1})
+        await x.fetchval(f"SELECT 1 = ANY($1) /* {padding} */", [1], prepare=False)
+
+    tracemalloc.start()
+    try:
+        async with gpool.open_pool(dsn, max_conns=1) as pool:
+            await run_all(pool, "")
+            before = held()
+            for number in range(40):  # 20 MB in all.
+                await run_all(pool.multiplexed, padding := f"{number} " + "x" * 250_000)
+                await pool.executemany(f"SELECT $1 /* {padding} */", [(1,), (None,)])
+            assert held() - before < 12
+            assert await pool.fetchval(PREPARED, prepare=False) < 10
+        assert held() - before < 5
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("mode", ["cache off", "discard all"])
@@ -84,11 +111,11 @@ async def test_a_statement_that_ran_is_not_sent_again(pool, admin):
 async def test_types_inferred_for_an_old_schema_are_forgotten_on_error(dsn, admin):
     admin.execute("CREATE TABLE t (v int)")
     async with gpool.open_pool(dsn, max_conns=1) as pool:
-        await pool.execute("INSERT INTO t VALUES ($1)", "1")
+        await pool.execute("SELECT count(*) FROM t WHERE v = $1", "1")
         admin.execute("ALTER TABLE t ALTER v TYPE text")
         with pytest.raises(psycopg.DataError):
-            await pool.execute("INSERT INTO t VALUES ($1)", "one")
-        assert (await pool.execute("INSERT INTO t VALUES ($1)", "one")).rowcount == 1
+            await pool.execute("SELECT count(*) FROM t WHERE v = $1", "one")
+        assert (await pool.execute("SELECT count(*) FROM t WHERE v = $1", "one")).rowcount == 1
 
 
 async def test_every_call_works_through_pgbouncer(pgbouncer, items):

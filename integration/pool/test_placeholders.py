@@ -43,6 +43,37 @@ async def test_names_inside_quotes_and_comments_are_left_alone(pool):
 
 
 @pytest.mark.parametrize(
+    ("conforming", "literal", "value"),
+    [
+        ("off", r"'it\'s $id'", "it's $id"),
+        ("off", r"N'it\'s $id $2'", "it's $id $2"),
+        ("off", r"'\\'", "\\"),
+        ("on", r"'\'", "\\"),
+        ("on", "E'it'\n'\\'s $id'", "it's $id"),
+        ("on", "E'it' -- ' $id\n -- more\r\n\t'\\'s $id'", "it's $id"),
+        ("on", "'it'\n'\\'", "it\\"),
+        ("on", "$€$ $id $€$", " $id "),
+    ],
+)
+async def test_literals_end_where_the_server_ends_them(dsn, conforming, literal, value):
+    select, params = f"SELECT $id::int, {literal}, $other::int", {"id": 1, "other": 2}
+    async with gpool.open_pool(dsn, settings={"standard_conforming_strings": conforming}) as pool:
+        for x in (pool, pool.multiplexed):
+            assert await x.fetchrow(select, params=params) == (1, value, 2)
+            assert await x.fetchrow(f"SELECT {literal}, $1::int", 1) == (value, 1)
+        assert (await pool.executemany(select, [params])).rows == [(1, value, 2)]
+        async with pool.copy_out(f"COPY ({select}) TO STDOUT CSV", params=params) as chunks:
+            assert await anext(chunks) == f"1,{value},2\n".encode()
+
+
+async def test_one_text_means_what_the_session_now_takes_it_to_mean(pool):
+    async with pool.acquire() as conn:
+        for conforming, value in [("on", r"\n"), ("off", "\n"), ("on", r"\n")]:
+            await conn.execute(f"SET standard_conforming_strings = {conforming}")
+            assert await conn.fetchval(r"SELECT '\n', $id", params={"id": 1}) == value
+
+
+@pytest.mark.parametrize(
     ("text", "args", "params", "message"),
     [
         ("SELECT $id, $name", (), {"id": 1}, r"no value for \$name: params has 'id'"),
@@ -113,6 +144,12 @@ if sys.version_info >= (3, 14):
         assert (await pool.send_batch(gpool.Batch().queue(select)))[0].rowcount == 1
         async with pool.copy_out(t("COPY (SELECT {n}) TO STDOUT", n=7)) as chunks:
             assert await anext(chunks) == b"7\n"
+
+    async def test_a_template_is_read_as_its_session_reads_literals(dsn):
+        async with gpool.open_pool(dsn, settings={"standard_conforming_strings": "off"}) as pool:
+            assert await pool.fetchrow(t(r"SELECT 'it\\'s', {v}", v=1)) == ("it's", 1)
+            with pytest.raises(psycopg.ProgrammingError, match="outside quotes"):
+                await pool.fetchrow(t(r"SELECT 'a\\' {v} \\'', {v}", v=1))
 
     @pytest.mark.parametrize(
         "text", ["SELECT '{v}'", "SELECT {v}, $1", "SELECT {v:x}", "SELECT {v:q}"]

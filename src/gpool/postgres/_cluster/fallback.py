@@ -114,7 +114,7 @@ class _Guard:
 
     def expect(self, sql: str) -> None:
         """Take note of a statement that is about to be sent, or refuse it."""
-        self._intent = intent = intent_of(sql)
+        self._intent = intent = intent_of(sql, self._session.escapes)
         if Intent.WRITES in intent:
             raise _refusal("cannot use NOTIFY, LISTEN or READ WRITE")
         if Intent.ENDS in intent and Intent.ONLY_ENDS not in intent:

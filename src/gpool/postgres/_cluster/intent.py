@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from .._values import sqltext
+from .._values import lexer
 
 # Most statements have none of these words, and then they need no closer look.
 _WORTH_READING = re.compile(
@@ -31,11 +31,11 @@ class Intent(enum.Flag):
     """The whole text is a plain COMMIT or ROLLBACK."""
 
 
-def intent_of(sql: str) -> Intent:
+def intent_of(sql: str, escapes: bool = False) -> Intent:
     intent = Intent.NOTHING
     if not _WORTH_READING.search(sql):
         return intent
-    statements = list(_statements(sql))
+    statements = list(_statements(sql, escapes))
     for words in statements:
         intent |= _of_command(words) | _of_calls(words)
     if Intent.ENDS in intent and len(statements) == 1 and {*words[1:]} <= {"work", "transaction"}:
@@ -43,9 +43,9 @@ def intent_of(sql: str) -> Intent:
     return intent
 
 
-def _statements(sql: str) -> Iterator[list[str]]:
+def _statements(sql: str, escapes: bool) -> Iterator[list[str]]:
     words: list[str] = []
-    for token in sqltext.tokens(sql + "\n;"):
+    for token in lexer.tokens(sql + "\n;", escapes):
         if token[0] != ";":
             words.append(token[0].lower().strip('"'))
         elif words:

@@ -163,7 +163,7 @@ class Route(ABC):
 
     def _run_alone(self, lease: Lease[PostgresSession], request: Any) -> Awaitable[Any]:
         if self._multiplexed:  # It shares nothing here, but must take only what it would elsewhere.
-            check_stands_alone(lease.session.render(request.sql))
+            check_stands_alone(lease.session.render(request.sql), lease.session.escapes)
         return lease.run(request)
 
 

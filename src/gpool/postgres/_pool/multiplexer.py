@@ -29,7 +29,8 @@ from ..._client import Client
 from ..._client.lease import handle_error
 from ..._client.observation import Finish, observe
 from ..._pooling.connection import PooledConnection
-from .._session import loading
+from ..._util.memo import Memo
+from .._session import leftovers, loading
 from .._session.failures import was_stale
 from .._session.loading import ROWS_PER_SLICE
 from .._session.request import PostgresRequest
@@ -74,16 +75,18 @@ class Multiplexer:
         self._joinable: list[_Borrowed] = []  # The newest is first.
         self._waiting: _Queue = OrderedDict()  # Ours, in the pool's queue.
         self._sent_back: dict[str, _Queue] = {}  # Ours too, by the SQL that each needs described.
+        self._found_clean: Memo[None] = Memo()  # Statements that left nothing in their session.
 
     @enable_ki_protection
     async def run(self, request: PostgresRequest) -> Any:
         """This is one function because each further coroutine costs a call about 3%."""
         lender, task, sql = self._lender, current_task(), request.sql
-        if type(sql) is str:
-            check_stands_alone(sql)
+        # Only a session can make text of an SQL object, or say what a backslash means.
+        if checked := type(sql) is str and "\\" not in sql:
+            check_stands_alone(sql, escapes=False)
         if lender.leases.encloses(task):
             # The callers ahead of it might be waiting for the locks of that very lease.
-            return await self._client.call(_run_by_itself, sql, request)
+            return await self._client.call(self._run_enclosed, sql, request)
         await checkpoint_if_cancelled()
         now = since = lender.now()
         rounds, may_retry = 0, True
@@ -98,9 +101,9 @@ class Multiplexer:
                 rounds += 1
                 pooled, shared = borrowed.pooled, borrowed.shared
                 try:
-                    if type(sql) is not str:
+                    if not checked:
                         sql = request.sql = pooled.conn.render(sql)
-                        check_stands_alone(sql)
+                        check_stands_alone(sql, pooled.conn.escapes)
                     transformer, call = shared.transformer, shared.send(request, now)
                     if call is None and borrowed.is_shared:
                         continue
@@ -108,7 +111,7 @@ class Multiplexer:
                     if lender.instruments.installed and finish is None:
                         finish = observe(lender.instruments, pooled.conn.backend_pid, sql)
                     if call is None:
-                        value = await pooled.conn.run(request)
+                        value = await self._run_alone(pooled.conn, request)
                         break
                     if not borrowed.is_shared:
                         self._share(borrowed, sql)
@@ -133,6 +136,20 @@ class Multiplexer:
             raise
         if finish is not None:
             finish(None)
+        return value
+
+    async def _run_enclosed(
+        self, session: PostgresSession, sql: str, request: PostgresRequest
+    ) -> Any:
+        check_stands_alone(sql, session.escapes)
+        return await request.run_as(session, sql)
+
+    async def _run_alone(self, session: PostgresSession, request: PostgresRequest) -> Any:
+        """Having the connection to itself is the one chance to see what a statement leaves."""
+        if request.sql in self._found_clean or not session.may_share:
+            return await session.run(request)
+        value = await leftovers.run_watched(session, request)
+        self._found_clean.keep(request.sql, None)
         return value
 
     def _with_room(self, now: float) -> _Borrowed | None:
@@ -214,8 +231,3 @@ class Multiplexer:
         if borrowed.is_shared:
             borrowed.shared.stop()
         self._lender.release(borrowed.pooled, just_used=True)
-
-
-async def _run_by_itself(session: PostgresSession, sql: str, request: PostgresRequest) -> Any:
-    check_stands_alone(sql)
-    return await request.run_as(session, sql)

@@ -1,70 +1,23 @@
-"""What a connection remembers of its statements.
+"""The statements that a connection remembers.
 
-A *named* statement is prepared on the server, and stays there. An *unnamed* one is parsed anew
-for each run, so all that is worth keeping is the types that it expects of its arguments.
+Under another search path the same SQL names other tables, so statements are kept apart by their
+*path*: the values of `sqltext.PATH_SETTINGS`. While those are not known, the path is a new
+`object()`, under which nothing that was kept before is found.
 """
 
-import copy
 import secrets
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from psycopg.abc import Transformer
-from psycopg.pq.abc import PGresult
+from psycopg.abc import AdaptContext
 
-from .._values import results, sqltext
-from .._values.arguments import Types
+from .._values import sqltext
+from .._values.bound import Bound
+from .._values.lexer import has_escapes
+from .statement import Statement
 
-_FIND_TABLES = ("search_path", "role", "session_authorization")  # The last two through "$user".
-
-
-class Statement:
-    """SQL with one set of argument types."""
-
-    __slots__ = (
-        "binary",
-        "cache_key",
-        "column_names",
-        "column_types",
-        "effects",
-        "name",
-        "parameter_types",
-        "ready_for",
-        "sql",
-        "text",
-        "types",
-    )
-
-    def __init__(self, sql: str, types: Types, name: bytes, cache_key: object) -> None:
-        self.sql = sql
-        self.text = sqltext.encode(sql)
-        sqltext.check_arguments(sql, len(types))
-        self.types = types  # As we declare them. 0 leaves one to the server.
-        self.effects = sqltext.effects_of(sql)
-        self.name = name  # Empty if it is unnamed.
-        self.cache_key = cache_key
-        self.parameter_types: Types | None = None  # As the server has described them.
-        self.column_types: Types = ()
-        # Kept only if it is named. Others change shape after DDL without an error.
-        self.column_names: tuple[str, ...] | None = None
-        self.binary = 0  # The format to ask for, which was chosen for the adapters below.
-        self.ready_for: Transformer | None = None
-
-    def described(self, description: PGresult) -> None:
-        self.parameter_types = tuple(map(description.param_type, range(description.nparams)))
-        self.column_types = results.column_types(description)
-        if self.name:
-            self.column_names = results.column_names(description)
-
-    def choose_format(self, binary: bool, transformer: Transformer) -> None:
-        self.binary, self.ready_for = binary, transformer
-
-    def unnamed_copy(self, types: Types) -> "Statement":
-        """Return a statement for one run, which declares these types. It is not cached."""
-        other = copy.copy(self)
-        other.types, other.name, other.column_names = types, b"", None
-        other.binary, other.ready_for = 0, None
-        return other
+# Of SQL, on each shelf. The server's plans take many times more.
+_MOST_BYTES = 2 * 2**20
 
 
 @dataclass(slots=True)
@@ -77,36 +30,51 @@ class Epoch:
         self.number += 1
 
 
+class _Shelf(OrderedDict[object, Statement]):
+    """Statements of one kind, least recently used first."""
+
+    __slots__ = ("capacity", "size")
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+
+    def is_too_full(self) -> bool:
+        """The newest statement stays whatever its size, because it is about to be prepared."""
+        return len(self) > self.capacity or (self.size > _MOST_BYTES and len(self) > 1)
+
+
 class StatementCache:
-    def __init__(self, named: int, unnamed: int, epoch: Epoch) -> None:
+    def __init__(self, named: int, unnamed: int, epoch: Epoch, context: AdaptContext) -> None:
+        self.prepares = named > 0
+        self._named = _Shelf(named)
+        self._unnamed = _Shelf(unnamed)
         self._to_close: list[bytes] = []
-        # Under another search path the same SQL names other columns, and infers other types.
-        self._namespace: object = None
-        self._named_capacity = named
-        self._unnamed_capacity = unnamed
-        self._named: OrderedDict[object, Statement] = OrderedDict()
-        self._unnamed: OrderedDict[object, Statement] = OrderedDict()
+        self._session_path: object = None  # `None` until the user's SQL may have changed it.
+        self._local_path: object = None  # What a transaction's `settings` lay over that.
+        self._path: object = None  # Both together.
         self._epoch = epoch
         self._epoch_seen = epoch.number
+        self._context = context
 
-    def get(self, sql: str, types: Types, prepare: bool) -> Statement:
+    def get(self, bound: Bound, prepare: bool) -> Statement:
         if self._epoch_seen != self._epoch.number:
             self.clear()
-        if named := prepare and self._named_capacity > 0:
-            entries, capacity = self._named, self._named_capacity
-        else:
-            entries, capacity = self._unnamed, self._unnamed_capacity
-        key = (sql, types) if self._namespace is None else (sql, types, self._namespace)
-        if statement := entries.get(key):
-            entries.move_to_end(key)
-            return statement
-        if named and not sqltext.is_planned(sql):
-            return self.get(sql, types, prepare=False)
-        # Random, so that behind a pooler no client can run another's statement by its name.
-        name = b"gpool_" + secrets.token_hex(8).encode() if named else b""
-        entries[key] = statement = Statement(sql, types, name, key)
-        if len(entries) > capacity:
-            self._remove(entries, next(iter(entries)))
+        shelf = self._named if prepare and self.prepares else self._unnamed
+        key = (bound.sql, bound.types, self._path)
+        if statement := shelf.get(key):
+            shelf.move_to_end(key)
+            return statement.safe_for(bound) if statement.guesses and statement.name else statement
+        name = b""
+        if shelf is self._named:
+            if not sqltext.is_planned(bound.sql):
+                return self.get(bound, prepare=False)
+            # Random, so that behind a pooler no client can run another's statement by its name.
+            name = b"gpool_" + secrets.token_hex(8).encode()
+        shelf[key] = statement = Statement(bound, name, key, has_escapes(self._context))
+        shelf.size += len(statement.text)
+        while shelf.is_too_full():
+            self._remove(shelf, next(iter(shelf)))
         return statement
 
     def forget(self, statement: Statement) -> None:
@@ -114,30 +82,44 @@ class StatementCache:
         self._remove(self._named, statement.cache_key)
         self._remove(self._unnamed, statement.cache_key)
 
-    def _remove(self, entries: OrderedDict[object, Statement], key: object) -> None:
-        if (statement := entries.pop(key, None)) and statement.name:
-            self._to_close.append(statement.name)
+    def _remove(self, shelf: _Shelf, key: object) -> None:
+        if statement := shelf.pop(key, None):
+            shelf.size -= len(statement.text)
+            if statement.name:
+                self._to_close.append(statement.name)
 
     def take_names_to_close(self) -> list[bytes]:
         """Dropped statements are closed along with the next one that is prepared."""
         names, self._to_close = self._to_close, []
         return names
 
+    @property
+    def has_local_path(self) -> bool:
+        return self._local_path is not None
+
+    def set_session_path(self, path: object) -> None:
+        self._set_paths(path, self._local_path)
+
     def enter_transaction(self, settings: dict[str, str], nested: bool) -> None:
-        path = [(name, value) for name, value in settings.items() if name.lower() in _FIND_TABLES]
-        if path:
-            self._namespace = object() if nested else tuple(path)
+        if path := [pair for pair in settings.items() if pair[0].lower() in sqltext.PATH_SETTINGS]:
+            self._set_paths(self._session_path, object() if nested else tuple(path))
 
     def leave_transaction(self, nested: bool) -> None:
+        if self._local_path is None:
+            return
         if not nested:
-            self._namespace = None
-        elif type(self._namespace) is object:  # A savepoint set the path, and it may have reverted.
-            self._namespace = object()
+            self._set_paths(self._session_path, None)
+        elif type(self._local_path) is object:  # A savepoint set it, and it may have reverted.
+            self._set_paths(self._session_path, object())
+
+    def _set_paths(self, session: object, local: object) -> None:
+        self._session_path, self._local_path = session, local
+        self._path = session if local is None else (session, local)
 
     def clear(self) -> None:
-        self._to_close += [statement.name for statement in self._named.values()]
-        self._named.clear()
-        self._unnamed.clear()
+        for shelf in (self._named, self._unnamed):
+            for key in list(shelf):
+                self._remove(shelf, key)
         self._epoch_seen = self._epoch.number
 
     def clear_everywhere(self) -> None:

@@ -7,7 +7,8 @@ from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 
 from .._wire.link import COPYING, server_error
-from .cache import Statement, StatementCache
+from .cache import StatementCache
+from .statement import Statement
 
 SUCCEEDED = frozenset(
     map(int, (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK, ExecStatus.EMPTY_QUERY))

@@ -21,9 +21,9 @@ from .._values import arguments, placeholders, results, sqltext
 from .._values.bound import Bound
 from .._wire.link import COPYING, FATAL_ERROR, check
 from . import loading
-from .cache import Statement
 from .failures import SUCCEEDED, failure
 from .session import PostgresSession
+from .statement import Statement
 from .user_code import let_ctrl_c_arrive
 
 T = TypeVar("T")
@@ -130,8 +130,8 @@ class _Pipeline:
                 try:
                     bound = Bound(transformer, sql, args)
                 except psycopg.ProgrammingError:
-                    if sqltext.highest_parameter(sql):  # Then a mapping is the wrong kind of row.
-                        arguments.check_row(args)
+                    if sqltext.highest_parameter(sql, self._session.escapes):
+                        arguments.check_row(args)  # For `$1`, a mapping is the wrong kind of row.
                     raise
             except Exception as error:
                 self._blame(error, index, sql)
@@ -170,9 +170,9 @@ class _Pipeline:
         if found is not None and same and sqltext.is_plain_insert(sql):
             # A NULL need not cost a Parse here, where its type cannot sway another argument's.
             previous = zip(found.types, types, bound.args, strict=True)
-            types = tuple([old if arg is None else new for old, new, arg in previous])
+            types = bound.types = tuple([old if arg is None else new for old, new, arg in previous])
         if found is None or not same or found.types != types:
-            found = self._found = session.cache.get(sql, types, prepare=False)
+            found = self._found = session.cache.get(bound, prepare=False)
         elif self._parsed is not None and self._parsed.types == types and not bound.containers:
             return self._parsed
         if session.statements.needs_describing(found, bound):

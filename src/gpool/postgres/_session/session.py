@@ -15,6 +15,7 @@ from ..._rows import Result, Row
 from .._values import results, sqltext
 from .._values.adapters import new_template
 from .._values.converter import Converter
+from .._values.lexer import has_escapes
 from .._wire.link import COPYING, FAILED, IDLE, Link, check
 from .._wire.undocumented import adapter_connection
 from . import loading
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 _DROPS_STATEMENTS = (b"DISCARD ALL", b"DEALLOCATE")
 _FAIL_TRANSACTION = b"DO $$BEGIN RAISE 'a statement of this transaction was abandoned'; END$$"
+_STYLES = sqltext.SETS_FLOAT_DIGITS | sqltext.RESETS
 _SET_LOCAL = b"SELECT pg_catalog.set_config($1, $2, true)"
 
 
@@ -53,9 +55,12 @@ class PostgresSession(Session):
         self.pgconn = link.pgconn
         self.converter = Converter(adapter_connection(link.pgconn), config.adapters)
         self.cache = StatementCache(
-            config.statement_cache_capacity, config.description_cache_capacity, config.epoch
+            config.statement_cache_capacity,
+            config.description_cache_capacity,
+            config.epoch,
+            self.converter,
         )
-        self.effects = Effects(link, self.converter, config.settings)
+        self.effects = Effects(link, self.converter, self.cache, config.settings)
         self.statements = Statements(
             link, self.converter, self.cache, self.effects, self.transactions, self.catch_up
         )
@@ -78,6 +83,11 @@ class PostgresSession(Session):
         self.link.on_notice = handle
 
     # Statements.
+
+    @property
+    def escapes(self) -> bool:
+        """Whether a backslash is an escape in every literal, as `lexer` explains."""
+        return has_escapes(self.converter)
 
     def render(self, sql: object) -> str:
         return sqltext.render(sql, self.converter)
@@ -103,7 +113,7 @@ class PostgresSession(Session):
         return check(answers)[-1]
 
     async def run_script(self, sql: str) -> Result:
-        if self.converter.floats_are_rounded and sqltext.is_one_query(sql):
+        if self.converter.floats_are_rounded and sqltext.is_one_query(sql, self.escapes):
             # A simple query's results are always text, which would lose digits.
             return cast(
                 Result, await self.run(PostgresRequest(sql, (), None, False, results.summary))
@@ -179,7 +189,7 @@ class PostgresSession(Session):
         if options.settings:
             pairs = [(name.encode(), value.encode()) for name, value in options.settings.items()]
             self.cache.enter_transaction(options.settings, nested=bool(savepoint))
-            self.effects.note(sqltext.effects_of(" ".join(options.settings)))
+            self.effects.note(sqltext.effects_of(" ".join(options.settings)) & _STYLES)
             self.pgconn.enter_pipeline_mode()
             self.pgconn.send_query_params(command, None)
             for pair in pairs:
@@ -196,10 +206,10 @@ class PostgresSession(Session):
         self.pgconn.send_query(b"RELEASE " + savepoint.encode() if savepoint else b"COMMIT")
         if await self.await_outcome(answer, commits=not savepoint, interrupt=False) == b"ROLLBACK":
             raise TransactionAbortedError("the server answered COMMIT with ROLLBACK")
-        self.cache.leave_transaction(nested=bool(savepoint))
+        self.effects.leave_transaction(nested=bool(savepoint))
 
     async def roll_back(self, savepoint: str | None) -> None:
-        self.cache.leave_transaction(nested=bool(savepoint))
+        self.effects.leave_transaction(nested=bool(savepoint))
         if self.in_transaction:
             name = (savepoint or "").encode()
             await self._try(b"ROLLBACK TO %s; RELEASE %s" % (name, name) if name else b"ROLLBACK")

@@ -28,10 +28,10 @@ from ..._util.nursery import Background
 from .._values.bound import Bound
 from .._wire.link import BAD, FATAL_ERROR, PIPELINE_SYNC, server_error
 from .._wire.undocumented import sync_without_flush
-from .cache import Statement
 from .failures import SUCCEEDED, failure
 from .request import PostgresRequest
 from .session import PostgresSession
+from .statement import Statement
 
 # A session takes no more calls while it is past any of these.
 MOST_CALLS = 512

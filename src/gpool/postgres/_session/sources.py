@@ -12,9 +12,9 @@ from .._values import placeholders, results, sqltext
 from .._values.bound import Bound
 from .._values.placeholders import Arguments
 from .._wire.link import COPY_OUT, COPYING, FATAL_ERROR, check
-from .cache import Statement
 from .failures import failure
 from .session import PostgresSession
+from .statement import Statement
 
 _ROWS_PER_CHUNK = 100
 _ROWS_PER_FETCH = 500  # Each is a round trip.
@@ -125,15 +125,11 @@ async def _with_literals(session: PostgresSession, sql: str, given: Arguments) -
     transformer = session.converter.transformer()
     bound = Bound(transformer, sql, given)
     sql, args, values, containers = bound.sql, bound.args, bound.values, bound.containers
-    sqltext.check_arguments(sql, len(args))
-    if "\\" in sql and session.pgconn.parameter_status(b"standard_conforming_strings") != b"on":
-        raise psycopg.ProgrammingError(
-            "with standard_conforming_strings off, a COPY with arguments can have no backslash"
-        )
+    sqltext.check_arguments(sql, len(args), escapes := session.escapes)
     types = list(bound.types)
     if containers:
-        query = sqltext.first_bracketed(sql)
-        inner = tuple(args[: sqltext.highest_parameter(query)])
+        query = sqltext.first_bracketed(sql, escapes)
+        inner = tuple(args[: sqltext.highest_parameter(query, escapes)])
         if containers[-1] >= len(inner):
             raise psycopg.ProgrammingError("a list or dict can stand only in COPY's own query")
         statement, filled = await session.statements.bind_unnamed(query, inner)
@@ -155,4 +151,4 @@ async def _with_literals(session: PostgresSession, sql: str, given: Arguments) -
             return f" {quoted} "
         return f" CAST({quoted} AS {info.regtype}{'[]' * (types[at] != info.oid)}) "
 
-    return placeholders.replace(sql, literal)
+    return placeholders.replace(sql, literal, escapes)

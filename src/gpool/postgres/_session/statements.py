@@ -19,18 +19,19 @@ from psycopg.abc import Transformer
 from psycopg.pq.abc import PGresult
 
 from ..._client.state import TransactionState
-from .._values import arguments, results, sqltext
+from .._values import arguments, results
 from .._values.bound import Bound
 from .._values.converter import Converter
 from .._values.placeholders import Arguments
 from .._wire.link import FATAL_ERROR, HUGE, IDLE, Link
 from . import loading
-from .cache import Statement, StatementCache
+from .cache import StatementCache
 from .effects import Effects
 from .expected_types import ExpectedTypes
 from .failures import SUCCEEDED, failure, was_stale
 from .loading import ROWS_PER_SLICE
 from .request import PostgresRequest
+from .statement import Statement
 
 
 class Statements:
@@ -65,7 +66,7 @@ class Statements:
                     await self._catch_up()
                 transformer = self._converter.transformer()
                 bound = Bound(transformer, request.sql, request.args)
-                statement = self._cache.get(bound.sql, bound.types, request.prepare)
+                statement = self._cache.get(bound, request.prepare)
                 if bound.containers or statement.ready_for is not transformer:
                     statement = await self.make_ready(statement, bound)
                 if self._transactions.begin_deferred:
@@ -110,7 +111,7 @@ class Statements:
             transformer = self._converter.transformer()
             if self._converter.plain.issuperset(map(type, given)):
                 bound = Bound(transformer, request.sql, args)
-                statement = self._cache.get(bound.sql, bound.types, request.prepare)
+                statement = self._cache.get(bound, request.prepare)
                 if statement.ready_for is transformer and not self._effects.settings_stale:
                     self.send(statement, bound)
                     self.sent_early = statement
@@ -121,7 +122,7 @@ class Statements:
         """Return a statement that is ready, or `None` if the server must be asked first."""
         if self._effects.settings_stale:
             return None
-        statement = self._cache.get(bound.sql, bound.types, prepare)
+        statement = self._cache.get(bound, prepare)
         if bound.containers or statement.ready_for is not transformer:
             if self.needs_describing(statement, bound):
                 return None
@@ -131,7 +132,7 @@ class Statements:
     async def bind_unnamed(self, sql: str, args: Arguments) -> tuple[Statement, Bound]:
         """Return a statement that is ready, and that leaves nothing behind on the server."""
         bound = Bound(self._converter.transformer(), sql, args)
-        statement = self._cache.get(bound.sql, bound.types, prepare=False)
+        statement = self._cache.get(bound, prepare=False)
         return await self.make_ready(statement, bound), bound
 
     def send(self, statement: Statement, bound: Bound) -> int:
@@ -170,6 +171,7 @@ class Statements:
                 await self._catch_up()
             if statement.parameter_types is None and (statement.name or containers):
                 await self._describe(statement)
+                statement = statement.safe_for(bound)
             if containers and (types := statement.parameter_types):
                 await self.expected_types.learn(self._link, (types[at] for at in containers))
         statement = self._make_ready_now(statement, bound)
@@ -198,16 +200,18 @@ class Statements:
             if (
                 isinstance(value, list)
                 and expected is not None
-                and at in sqltext.compared_parameters(statement.sql)
+                and statement.is_compared(at)
                 and (wider := arguments.comparison_type(value, expected))
             ):
                 values[at] = arguments.dump_array(self._converter.transformer(), value, ",")
                 types[at], fits = wider, False
             else:
                 values[at] = arguments.dump_container(self._converter, value, expected)
-                # Declaring the type that it was made for turns a changed column into an error.
-                types[at] = described[at]
-        return statement if fits else statement.unnamed_copy(tuple(types))
+                if at in statement.guesses and not arguments.loses_nothing(value, expected):
+                    types[at], fits = 0, False
+                else:  # With the type that it was made for, a changed column gets a cast or fails.
+                    types[at] = described[at]
+        return statement if fits else statement.unnamed(tuple(types))
 
     def _choose_format(self, statement: Statement) -> None:
         binary = self.suits_binary(statement.column_types, bool(statement.name))

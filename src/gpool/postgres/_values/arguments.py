@@ -8,9 +8,10 @@ has been sent at that point.
 """
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import psycopg
 from psycopg import abc
@@ -28,6 +29,21 @@ Types = tuple[int, ...]
 
 _ARRAY_OF = {
     name: psycopg.postgres.types[name].array_oid for name in ("timestamp", "timestamptz", "float8")
+}
+
+# For the items of an array, the classes whose values each type holds exactly or else refuses.
+_HOLDS: dict[str, set[type]] = {
+    "int2": {int},
+    "int4": {int},
+    "int8": {int},
+    "numeric": {int, Decimal},
+    "float8": {float},
+    "bool": {bool},
+    "bytea": {bytes},
+    "uuid": {UUID},
+    "date": {date},
+    "json": {dict},
+    "jsonb": {dict},
 }
 
 
@@ -100,6 +116,13 @@ def _dump_hstore(transformer: Transformer, value: Any, expected: ExpectedType) -
             'been taught: call `await conn.register_type("hstore")` in after_connect'
         ) from None
     return dumper(dict, transformer).dump(value)
+
+
+def loses_nothing(value: list[Any] | dict[Any, Any], expected: ExpectedType | None) -> bool:
+    """Whether a container read as the expected type, and then cast to another, keeps its value."""
+    if expected is None or not expected.is_array or expected.name in ("text", "varchar"):
+        return True
+    return {*map(type, value)} - {type(None)} <= _HOLDS.get(expected.name, set())
 
 
 def comparison_type(items: list[Any], expected: ExpectedType) -> int | None:

@@ -39,7 +39,7 @@ class Bound:
     @disable_ki_protection
     def __init__(self, transformer: Transformer, sql: str, args: Any) -> None:
         if type(args) is not tuple and (type(args) is dict or isinstance(args, Mapping)):
-            sql, args = placeholders.by_position(sql, args)
+            sql, args = placeholders.by_position(sql, args, transformer)
         self.sql, self.args, self.containers = sql, args, ()
         if not SCALARS.issuperset(map(type, args)):
             self.containers = [at for at, arg in enumerate(args) if isinstance(arg, list | dict)]

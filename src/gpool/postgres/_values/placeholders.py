@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
 import psycopg
+from psycopg.abc import AdaptContext
 from psycopg.sql import SQL, Composable, Composed, Identifier, Literal
 
-from . import sqltext
+from ..._util.memo import Memo
+from . import lexer
 
 if sys.version_info >= (3, 14):
     from string.templatelib import Template
@@ -27,6 +28,10 @@ Params = Mapping[str, object]
 # A tuple for `$1`, or a mapping for `$name`.
 Arguments = tuple[object, ...] | Params
 
+# SQL with numbers for its names, those names, and the function that picks their values.
+_Numbered = tuple[str, tuple[str, ...], Callable[[Params], Any]]
+_numbered: dict[bool, Memo[_Numbered]] = {False: Memo(), True: Memo()}  # By `escapes`.
+
 
 def combine(sql: object, args: tuple[object, ...], params: object) -> tuple[Any, Arguments]:
     """Return a call's SQL and arguments, whichever way they were given."""
@@ -43,9 +48,11 @@ def combine(sql: object, args: tuple[object, ...], params: object) -> tuple[Any,
     return sql, params
 
 
-def by_position(sql: str, params: Params) -> tuple[str, Sequence[object]]:
+def by_position(sql: str, params: Params, context: AdaptContext) -> tuple[str, Sequence[object]]:
     """Return `sql` with `$1` for each `$name`, and the arguments in that order."""
-    numbered, names, pick = _number(sql)
+    escapes = "\\" in sql and lexer.has_escapes(context)
+    memo = _numbered[escapes]
+    numbered, names, pick = memo.get(sql) or memo.keep(sql, _number(sql, escapes))
     # A defaultdict or a Counter would make up a value for a misspelt name.
     if type(params) is dict or all(name in params for name in names):
         try:
@@ -57,8 +64,7 @@ def by_position(sql: str, params: Params) -> tuple[str, Sequence[object]]:
     raise psycopg.ProgrammingError(f"no value for {missing}: params has {given:.200}")
 
 
-@lru_cache(maxsize=512)
-def _number(sql: str) -> tuple[str, tuple[str, ...], Callable[[Params], Any]]:
+def _number(sql: str, escapes: bool) -> _Numbered:
     numbers: dict[str, int] = {}
 
     def number(placeholder: str) -> str:
@@ -69,15 +75,15 @@ def _number(sql: str) -> tuple[str, tuple[str, ...], Callable[[Params], Any]]:
             )
         return f"${numbers.setdefault(placeholder[1:], len(numbers) + 1)}"
 
-    numbered = replace(sql, number)
+    numbered = replace(sql, number, escapes)
     return numbered, tuple(numbers), itemgetter(*numbers) if numbers else lambda params: ()
 
 
-def replace(sql: str, substitute: Callable[[str], str]) -> str:
+def replace(sql: str, substitute: Callable[[str], str], escapes: bool) -> str:
     """Return `sql` with each placeholder, such as "$1" or "$id", passed through `substitute`."""
     parts: list[str] = []
     at = 0
-    for token in sqltext.placeholders(sql):
+    for token in lexer.placeholders(sql, escapes):
         parts += sql[at : token.start()], substitute(token[0])
         at = token.end()
     return "".join(parts) + sql[at:]
@@ -87,15 +93,31 @@ def _expand(template: Template) -> tuple[str | Composed, tuple[object, ...]]:
     values: list[object] = []
     parts = list(_parts(template, values))
     text = "".join(part if isinstance(part, str) else " " for part in parts)
-    # A value between quotes would not be bound, and the statement would run without it.
-    if [t[0] for t in sqltext.placeholders(text)] != [f"${n + 1}" for n in range(len(values))]:
+    if "\\" not in text and all(isinstance(part, str) for part in parts):
+        _check_bound(text, len(values), escapes=False)
+        return text, tuple(values)
+    return _Expanded(parts, text, len(values)), tuple(values)
+
+
+class _Expanded(Composed):
+    """A template that only a session can turn into text, or can tell where its literals end."""
+
+    def __init__(self, parts: list[str | Composable], text: str, count: int) -> None:
+        super().__init__([SQL(part) if isinstance(part, str) else part for part in parts])
+        self._text, self._count = text, count
+
+    def as_string(self, context: AdaptContext | None = None) -> str:
+        _check_bound(self._text, self._count, lexer.has_escapes(context))
+        return super().as_string(context)
+
+
+def _check_bound(text: str, count: int, escapes: bool) -> None:
+    """A value between quotes would not be bound, and the statement would run without it."""
+    if [t[0] for t in lexer.placeholders(text, escapes)] != [f"${n + 1}" for n in range(count)]:
         raise psycopg.ProgrammingError(
             "each {value} of a template string must stand by itself, outside quotes and "
             "comments, and the text must have no placeholders of its own"
         )
-    if all(isinstance(part, str) for part in parts):
-        return text, tuple(values)
-    return Composed([SQL(p) if isinstance(p, str) else p for p in parts]), tuple(values)
 
 
 def _parts(template: Template, values: list[object]) -> Iterator[str | Composable]:
