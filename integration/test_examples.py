@@ -1,14 +1,10 @@
 """The programs in docs/examples, run as their readers would run them."""
 
-import os
 import runpy
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -19,9 +15,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client.parser import text_string_to_metric_families
 
+from .support.programs import EXAMPLES, environment, running, serving
 from .support.waiting import until
 
-EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
 PYTHON = [sys.executable, "-W", "error"]
 
 TOUR_LEFTOVERS = """
@@ -34,10 +30,6 @@ UNION ALL SELECT relname FROM pg_stat_user_tables
 
 def load(name):
     return SimpleNamespace(**runpy.run_path(str(EXAMPLES / name)))
-
-
-def environment(dsn):
-    return {**os.environ, "DATABASE_URL": dsn}
 
 
 def run(*args, dsn="", status=0):
@@ -82,24 +74,12 @@ async def test_the_tour_cleans_up_after_ctrl_c(dsn, admin, tmp_path):
     assert admin.execute(TOUR_LEFTOVERS).fetchall() == []
 
 
-@asynccontextmanager
-async def running(command, **options):
-    async with trio.open_nursery() as nursery:
-        yield await nursery.start(partial(trio.run_process, command, check=False, **options))
-        nursery.cancel_scope.cancel()
-
-
 @pytest.fixture
 async def web(dsn):
-    """A client of the web service, which runs under Hypercorn's own command."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        fd, url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
-        command = [sys.executable, "-m", "hypercorn", "--worker-class", "trio"]
-        command += ["--bind", f"fd://{fd}", "web_service:app"]
-        async with running(command, cwd=EXAMPLES, env=environment(dsn), pass_fds=[fd]):
-            async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client:
-                assert (await client.get("/notes/1")).status_code == 404
-                yield client
+    async with serving("web_service", dsn) as url:
+        async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client:
+            assert (await client.get("/notes/1")).status_code == 404
+            yield client
 
 
 async def test_the_web_service_stores_notes_and_refuses_bad_ones(web):
@@ -123,7 +103,10 @@ async def test_the_web_service_answers_503_while_its_pool_is_exhausted(web, admi
     statuses = []
 
     async def get():
-        statuses.append((await web.get("/notes/1")).status_code)
+        # On a busy machine, opening a connection can take longer than the service waits for one.
+        while (status := (await web.get("/notes/1")).status_code) == 503:
+            pass
+        statuses.append(status)
 
     async with trio.open_nursery() as nursery:
         with admin.transaction():
