@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+import sqlalchemy.ext.asyncio
 
 from gpool.sqlalchemy import async_sessionmaker, create_async_engine
 
@@ -22,6 +23,14 @@ async def engine(pool, items):
 @pytest.fixture
 def sessions(engine):
     return async_sessionmaker(engine)
+
+
+@pytest.fixture(
+    params=[async_sessionmaker, sqlalchemy.ext.asyncio.async_sessionmaker], ids=["ours", "own"]
+)
+def any_sessions(engine, request):
+    """gpool's sessions, and then SQLAlchemy's own."""
+    return request.param(engine)
 
 
 @pytest.fixture(autouse=True)

@@ -1,16 +1,17 @@
 """The tables that the tests of `gpool.sqlalchemy` share."""
 
 from sqlalchemy import ForeignKey
-from sqlalchemy.ext.asyncio import AsyncAttrs
+from sqlalchemy.ext import asyncio
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+HAS_ASYNC_ATTRS = hasattr(asyncio, "AsyncAttrs")  # It came with SQLAlchemy 2.0.13.
 SCHEMA = """
 CREATE TABLE items (id serial PRIMARY KEY, name text);
 CREATE TABLE parts (id serial PRIMARY KEY, item_id int NOT NULL REFERENCES items)
 """
 
 
-class Base(AsyncAttrs, DeclarativeBase):
+class Base(DeclarativeBase, *([asyncio.AsyncAttrs] if HAS_ASYNC_ATTRS else [])):
     pass
 
 
@@ -25,6 +26,12 @@ class Part(Base):
     __tablename__ = "parts"
     id: Mapped[int] = mapped_column(primary_key=True)
     item_id: Mapped[int] = mapped_column(ForeignKey("items.id"))
+
+
+async def lazy_parts(item):
+    if HAS_ASYNC_ATTRS:
+        return await item.awaitable_attrs.parts
+    return await asyncio.async_object_session(item).run_sync(lambda _: item.parts)
 
 
 def stored(admin):

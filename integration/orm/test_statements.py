@@ -5,10 +5,9 @@ import sys
 import psycopg
 import pytest
 import sqlalchemy as sa
-import sqlalchemy.ext.asyncio
 import trio
 import trio.testing
-from sqlalchemy import exc, func, insert, select, text, update
+from sqlalchemy import event, exc, func, insert, select, text, update
 from sqlalchemy.orm import selectinload
 
 import gpool
@@ -17,7 +16,7 @@ from gpool.sqlalchemy import async_sessionmaker, create_async_engine
 
 from ..pool.helpers import at_rest, terminate_all
 from ..support.waiting import until
-from .models import Item, Part, stored
+from .models import Item, Part, lazy_parts, stored
 
 PID = select(func.pg_backend_pid())
 
@@ -32,7 +31,7 @@ async def test_objects_and_relationships(sessions):
     async with sessions() as session:
         item = await session.get(Item, 1)
         assert item.name == "100%"
-        assert len(await item.awaitable_attrs.parts) == 2
+        assert len(await lazy_parts(item)) == 2
     async with sessions() as session:
         eager = select(Item).options(selectinload(Item.parts)).where(Item.id % 2 == 1)
         assert [len(item.parts) for item in await session.scalars(eager)] == [2]
@@ -54,7 +53,9 @@ async def test_many_sessions_share_a_small_pool_from_the_first_connect(pool, ses
 async def test_bulk_writes_return_rows_and_counts(engine):
     rows = [{"name": None if number % 7 == 0 else str(number)} for number in range(2500)]
     async with engine.begin() as conn:
-        returning = insert(Item).returning(Item.id, Item.name, sort_by_parameter_order=True)
+        can_sort = hasattr(insert(Item), "_sort_by_parameter_order")  # From SQLAlchemy 2.0.10.
+        options = {"sort_by_parameter_order": True} if can_sort else {}
+        returning = insert(Item).returning(Item.id, Item.name, **options)
         result = await conn.execute(returning, rows)
         assert result.all() == [(id, row["name"]) for id, row in enumerate(rows, 1)]
         assert (await conn.execute(insert(Item), rows[:3])).rowcount == 3
@@ -104,7 +105,7 @@ async def test_a_session_streams_objects_and_runs_statements_between(sessions):
         sizes = []
         async for batch in (await session.stream_scalars(query)).partitions():
             sizes.append(len(batch))
-            assert await batch[0].awaitable_attrs.parts == []
+            assert await lazy_parts(batch[0]) == []
         assert sizes == [500, 500, 100]
         async with (await session.connection()).stream(series(2)) as result:
             assert await result.all() == [(1,), (2,)]
@@ -132,6 +133,32 @@ async def test_prepared_statements_follow_a_change_of_schema(engine):
             await end()
             assert [await conn.scalar(query), await other.scalar(query)] == [expected] * 2
             await other.rollback()
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        "SET search_path = {}",
+        "SET LOCAL search_path = {}",
+        "SELECT set_config('search_path', :schema, true)",
+    ],
+)
+async def test_a_schema_for_each_tenant(dsn, admin, choose):
+    tasks = sa.table("tasks", sa.column("state", sa.Enum("new", "done", name="state")))
+    for schema in "ab":
+        admin.execute(f"""
+            CREATE SCHEMA {schema};
+            CREATE TYPE {schema}.state AS ENUM ('new', 'done');
+            CREATE TABLE {schema}.tasks (state {schema}.state)
+        """)
+    async with gpool.open_pool(dsn, max_conns=1) as pool:
+        engine = create_async_engine(pool)
+        for schema, count in [("a", 1), ("b", 1), ("a", 2), ("b", 2)]:
+            async with engine.begin() as conn:
+                await conn.execute(text(choose.format(schema)), {"schema": schema})
+                await conn.execute(insert(tasks).values(state="new"))
+                found = await conn.scalars(select(tasks).where(tasks.c.state == "new"))
+                assert found.all() == ["new"] * count
 
 
 async def test_the_servers_errors_become_sqlalchemys(engine):
@@ -211,6 +238,19 @@ async def test_gpools_own_calls_join_the_transaction(sessions, admin):
     assert stored(admin) == []
 
 
+async def test_a_listener_can_use_the_connection_as_it_would_psycopgs(engine):
+    @event.listens_for(engine.sync_engine, "checkout")
+    def look(dbapi_connection, record, proxy):
+        with dbapi_connection.cursor() as cursor:
+            assert cursor.execute("SELECT generate_series(1, 3)").fetchone() == (1,)
+            seen.extend([next(cursor), *cursor])
+        seen.extend([cursor.closed, dbapi_connection.execute("SELECT 4").fetchall()])
+
+    seen = []
+    async with engine.connect():
+        assert seen == [(2,), (3,), True, [(4,)]]
+
+
 async def test_instruments_see_the_statements(dsn):
     class Recorder(gpool.Instrument):
         def statement_finished(self, record):
@@ -242,11 +282,9 @@ async def test_first_mistakes_are_named(pool, engine):
         create_async_engine("postgresql+asyncpg://localhost/scratch")
     with pytest.raises(gpool.InvalidConfigError, match=r"pool_size .* max_conns"):
         create_async_engine(pool, pool_size=5)
-    with pytest.raises(TypeError, match=r"gpool\.sqlalchemy\.AsyncSession"):
-        async_sessionmaker(engine, class_=sqlalchemy.ext.asyncio.AsyncSession)
     async with engine.connect() as conn:
         with pytest.raises(exc.NotSupportedError, match="two-phase"):
-            await conn.begin_twophase()
+            await conn.run_sync(sa.Connection.begin_twophase)
 
 
 @pytest.mark.parametrize("missing", ["sqlalchemy", "greenlet"])

@@ -1,4 +1,5 @@
 import pytest
+import sqlalchemy.ext.asyncio
 import trio
 import trio.testing
 from sqlalchemy import event, exc, insert, select, text
@@ -56,6 +57,8 @@ async def test_options_last_for_one_checkout(dsn):
             for _ in range(2):
                 assert (await conn.execute(show)).one() == ("serializable", "on", "on")
                 await conn.commit()
+            await conn.invalidate()  # They hold on the connection that takes this one's place.
+            assert (await conn.execute(show)).one() == ("serializable", "on", "on")
         async with engine.connect() as conn:
             assert (await conn.execute(show)).one() == ("repeatable read", "off", "off")
         assert await pool.fetchval("SHOW transaction_isolation") == "read committed"
@@ -206,12 +209,22 @@ async def by_explicit_commit(engine, id):
         await session.commit()
 
 
+async def by_sqlalchemys_own_session(engine, id):
+    async with sqlalchemy.ext.asyncio.async_sessionmaker(engine).begin() as session:
+        session.add_all([Item(id=id), Item(id=-id), Item(id=-id - 10_000)])
+        async with (await session.connection()).stream(select(Item.id).limit(2)) as result:
+            await result.all()
+
+
 async def on_first_connect(engine, id):
     await by_explicit_commit(create_async_engine(engine.get_execution_options()["pool"]), id)
 
 
 @pytest.mark.parametrize("canceller", [CancelAtCheckpoint, CancelAtStep])
-@pytest.mark.parametrize("work", [by_session, by_connection, by_explicit_commit, on_first_connect])
+@pytest.mark.parametrize(
+    "work",
+    [by_session, by_connection, by_explicit_commit, by_sqlalchemys_own_session, on_first_connect],
+)
 async def test_a_cancellation_at_every_checkpoint(dsn, items, admin, work, canceller):
     """Work that returns has committed, work that is cancelled has not, and nothing leaks."""
     async with gpool.open_pool(dsn, max_conns=1) as pool:

@@ -1,5 +1,6 @@
 import datetime
 import enum
+import inspect
 import ipaddress
 import json
 import uuid
@@ -19,6 +20,9 @@ class Mood(enum.Enum):
     happy = 2
 
 
+MultiRange = getattr(pg, "MultiRange", list)  # It came with SQLAlchemy 2.0.26.
+HAS_INET_OPTION = "native_inet_types" in inspect.signature(pg.base.PGDialect).parameters
+ADDRESS = ipaddress.ip_address("192.0.2.1")
 DAY = datetime.date(2026, 1, 2)
 VALUES = [
     (pg.JSONB, {"a": [1, None, "é"]}),
@@ -35,7 +39,7 @@ VALUES = [
     (pg.INT4RANGE, pg.Range(1, 5)),
     (pg.INT8RANGE, pg.Range(empty=True)),
     (pg.DATERANGE, pg.Range(DAY, None)),
-    (pg.NUMMULTIRANGE, pg.MultiRange([pg.Range(Decimal("1.5"), Decimal(2), bounds="(]")])),
+    (pg.NUMMULTIRANGE, MultiRange([pg.Range(Decimal("1.5"), Decimal(2), bounds="(]")])),
     (sa.Uuid, uuid.UUID(int=7)),
     (sa.Uuid(as_uuid=False), str(uuid.UUID(int=7))),
     (sa.Numeric(30, 10), Decimal("12345678901234567890.0123456789")),
@@ -43,7 +47,7 @@ VALUES = [
     (sa.Double(asdecimal=True, decimal_return_scale=2), Decimal("0.10")),
     (sa.Interval, datetime.timedelta(days=1, microseconds=2)),
     (sa.LargeBinary, b"\0\xff"),
-    (pg.INET, ipaddress.ip_address("192.0.2.1")),
+    (pg.INET, ADDRESS),
     (pg.HSTORE, {"a": "1", 'b"': None}),
 ]
 
@@ -81,12 +85,12 @@ async def test_an_engines_conversions_do_not_reach_other_users_of_the_pool(dsn):
             pool,
             json_serializer=partial(json.dumps, default=str),
             json_deserializer=partial(json.loads, parse_float=Decimal),
-            native_inet_types=False,
+            **({"native_inet_types": False} if HAS_INET_OPTION else {}),
         )
         for _ in range(2):
             async with engine.connect() as conn:
                 row = (await conn.exec_driver_sql(query, (True,))).one()
-                assert list(map(type, row)) == [Decimal, str]
+                assert list(map(type, row)) == [Decimal, str if HAS_INET_OPTION else type(ADDRESS)]
                 assert await conn.scalar(sa.select(sa.literal([DAY], pg.JSONB))) == ["2026-01-02"]
             row = await pool.fetchrow(query, True)
             assert list(map(type, row)) == [float, ipaddress.IPv4Address]

@@ -1,7 +1,9 @@
 """SQLAlchemy's async Core and ORM on trio, with a gpool pool underneath.
 
-These names stand in for those of `sqlalchemy.ext.asyncio`, whose own need asyncio.
+Make the engine with `create_async_engine`. Sessions may come from here or from SQLAlchemy itself.
 """
+
+import re
 
 try:
     import greenlet  # type: ignore[import-untyped,unused-ignore]  # noqa: F401
@@ -13,9 +15,10 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-if not sqlalchemy.__version__.startswith("2.1."):
+# Before this release, SQLAlchemy has the garbage collector roll back a forgotten connection.
+if [int(part) for part in re.findall(r"\d+", sqlalchemy.__version__)] < [2, 0, 2]:
     raise ImportError(
-        f"gpool.sqlalchemy needs SQLAlchemy 2.1, and this is {sqlalchemy.__version__}: "
+        f"gpool.sqlalchemy needs SQLAlchemy 2.0.2 or later, and this is {sqlalchemy.__version__}: "
         'install gpool\'s "sqlalchemy" extra'
     )
 

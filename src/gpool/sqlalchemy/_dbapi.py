@@ -3,30 +3,28 @@
 SQLAlchemy runs its blocking code in a greenlet, and `await_` hands a coroutine from there to the
 trio task that is waiting outside. So every call here runs in the caller's task and cancel scope.
 
-Invariants:
-
-- Each transaction and savepoint is a gpool `Transaction`, so gpool's rules for cancellation and
-  for COMMIT apply unchanged. The first statement begins one, as the DBAPI requires.
-- Rolling back and closing never raise `Cancelled`. SQLAlchemy's clean-up is a chain of calls that
-  would stop half-way, with the lease still out. In a cancelled scope they return at once and the
-  pool finishes the job; trio raises `Cancelled` again at the caller's next checkpoint.
+The first statement begins a transaction, as the DBAPI requires. Rolling back and closing never
+raise `Cancelled`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import psycopg
 import trio
 from sqlalchemy.engine import AdaptedConnection
-from sqlalchemy.util import await_
 
 import gpool
 from gpool import _client
-from gpool.postgres import Connection, Transaction
+from gpool.postgres import Connection
+from gpool.postgres._session.session import PostgresSession
 
+from ._internals import await_
 from ._schema import SchemaVersion
+from ._transactions import Transactions, ended_by_another_task
 
 Values = tuple[Any, ...]
 
@@ -37,112 +35,58 @@ _MOST_ARGUMENTS_TO_PREPARE = 100
 class Lease(AdaptedConnection):
     """One borrowed connection, from a checkout to its checkin."""
 
-    def __init__(self, conn: Connection, schema: SchemaVersion) -> None:
-        self._connection = self.conn = conn  # type: ignore[assignment]
+    def __init__(self, lease: _client.Lease[PostgresSession], schema: SchemaVersion) -> None:
+        self._connection = self.conn = Connection(lease)  # type: ignore[assignment]
+        self.transactions = Transactions(lease, self.conn)
         self.schema = schema
-        self.isolation: str | None = None
-        self.read_only: bool | None = None
-        self.deferrable: bool | None = None
         self.on_close: Callable[[], None] | None = None
         self.streams: set[StreamingCursor] = set()
         self.closed = False
-        self._autocommit = False
-        self._tx: Transaction | None = None
-        self._savepoints: dict[str, Transaction] = {}  # Outermost first.
         self._changed_schema = False
-        self._detached = False
+        self._discard: Callable[[], object] = self.conn.discard
         self._token = trio.lowlevel.current_trio_token()
 
     @property
-    def in_transaction(self) -> bool:
-        return self._tx is not None
-
-    @property
     def autocommit(self) -> bool:
-        return self._autocommit
+        return self.transactions.autocommit
 
     @autocommit.setter
     def autocommit(self, value: bool) -> None:
-        self.check_no_transaction("autocommit")
-        self._autocommit = value
-
-    def check_no_transaction(self, setting: str) -> None:
-        if self._tx is not None:
-            raise psycopg.ProgrammingError(
-                f"{setting} cannot change inside a transaction: commit or roll back first"
-            )
+        self.transactions.check_not_open("autocommit")
+        self.transactions.autocommit = value
 
     def cursor(self) -> "Cursor":
         return Cursor(self)
 
-    async def executor(self) -> Connection | Transaction:
-        """Return what runs the next statement, and begin a transaction if one is due."""
-        if self._tx is not None:
-            return self._tx
-        if self._autocommit:
-            return self.conn
-        if self.isolation is None and self.read_only is None and self.deferrable is None:
-            # The public `transaction()` would cost a round trip for its BEGIN.
-            self._tx = Transaction(await _client.Transaction.begin_deferred(self.conn._runner))
-            return self._tx
-        # gpool has no name for this level, which PostgreSQL treats as READ COMMITTED.
-        uncommitted = self.isolation == "READ UNCOMMITTED"
-        isolation: Any = None if uncommitted else self.isolation
-        block = self.conn.transaction(
-            isolation=isolation, read_only=self.read_only, deferrable=self.deferrable
-        )
-        self._tx = tx = await block.__aenter__()
-        if uncommitted:
-            await tx.execute("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
-        return tx
+    def execute(self, sql: str, parameters: Sequence[object] | None = ()) -> "Cursor":
+        return self.cursor().execute(sql, parameters)
 
     def note_schema_change(self) -> None:
         self.schema.advance()
         self._changed_schema = True
 
-    def commit(self) -> None:
-        if self._tx is not None:
-            self._end(self._tx.commit)
-
-    def rollback(self) -> None:
-        if self._tx is not None:
-            with suppress(trio.Cancelled):
-                self._end(self._tx.rollback)
-
     def savepoint(self, name: str) -> None:
-        executor = await_(self.executor())
-        self._savepoints[name] = await_(executor.transaction().__aenter__())
+        await_(self.transactions.savepoint(name))
 
-    def has_savepoint(self, name: str) -> bool:
-        return name in self._savepoints
+    def commit(self, savepoint: str | None = None) -> None:
+        if not self._is_streaming_outside_a_transaction():
+            self._end(self.transactions.commit(savepoint), savepoint)
 
-    def release_savepoint(self, name: str) -> None:
-        self._end(self._savepoints[name].commit, name)
+    def rollback(self, savepoint: str | None = None) -> None:
+        if not self.closed:
+            self._end(self.transactions.roll_back(savepoint), savepoint)
 
-    def rollback_to_savepoint(self, name: str) -> None:
-        with suppress(trio.Cancelled):
-            self._end(self._savepoints[name].rollback, name)
+    def _is_streaming_outside_a_transaction(self) -> bool:
+        """Such a stream occupies the connection, and so proves that there is nothing to commit."""
+        return any(stream.occupies_connection for stream in self.streams)
 
-    def _end(self, end: Callable[[], Any], savepoint: str | None = None) -> None:
-        """Commit or roll back a level. Failure ends it too, unless another task is in the way."""
+    def _end(self, ending: Awaitable[None], savepoint: str | None) -> None:
         try:
-            await_(end())
-        except trio.BusyResourceError:
-            raise
-        except BaseException:
-            self._forget(savepoint)
-            raise
-        self._forget(savepoint)
-
-    def _forget(self, savepoint: str | None) -> None:
-        if self._changed_schema:
-            self.schema.advance()  # A rollback changes the schema once more.
-        if savepoint is None:
-            self._tx, self._changed_schema = None, False
-            self._savepoints.clear()
-        else:
-            while self._savepoints.popitem()[0] != savepoint:
-                pass
+            await_(ending)
+        finally:
+            if self._changed_schema:
+                self.schema.advance()  # Others see the change only now, or it has been undone.
+                self._changed_schema = savepoint is not None
 
     def close(self) -> None:
         self.closed = True
@@ -155,18 +99,20 @@ class Lease(AdaptedConnection):
             self.conn.release()
 
     def detach(self) -> None:
-        self._detached = True
+        """SQLAlchemy's pool has let go, so from now on only the garbage collector would notice."""
+        self._discard = weakref.finalize(self, _discard_soon, self._token, self.conn)
 
     def terminate(self) -> None:
         """Close the connection itself, so that the pool replaces it."""
         self.closed = True
-        if not self._detached:
-            self.conn.discard()
-            return
-        # The garbage collector detaches what was never closed. It may run in any thread, or in
-        # the middle of the pool's own code, so the pool is told between two steps of its tasks.
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self.conn.discard)
+        self._discard()
+
+
+def _discard_soon(token: trio.lowlevel.TrioToken, conn: Connection) -> None:
+    # The garbage collector may run in any thread, or in the middle of the pool's own code, so the
+    # pool is told between two steps of its tasks.
+    with suppress(trio.RunFinishedError):
+        token.run_sync_soon(conn.discard)
 
 
 class Cursor:
@@ -179,25 +125,41 @@ class Cursor:
         self.connection = lease
         self.description: list[Values] | None = None
         self.rowcount = -1
+        self.closed = False
         self._rows: Iterator[Values] = iter(())
+        self._overtaken = False
 
-    def execute(self, sql: str, parameters: Sequence[object] = ()) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def execute(self, sql: str, parameters: Sequence[object] | None = ()) -> Self:
         self._take(await_(self._execute(sql, _positional(parameters))))
+        return self
 
     async def _execute(self, sql: str, args: Sequence[object]) -> gpool.Result:
-        lease = self.connection
-        executor = await lease.executor()
+        lease, transactions = self.connection, self.connection.transactions
+        if self._overtaken:  # The later batches of a bulk insert must not begin a new transaction.
+            raise ended_by_another_task()
+        executor, ends = await transactions.executor(), transactions.ends
         if args:
             prepare = len(args) <= _MOST_ARGUMENTS_TO_PREPARE
-            return await executor.execute(sql + lease.schema.comment, *args, prepare=prepare)
-        result = await executor.execute(sql)
-        if result.status.startswith(("ALTER", "CREATE", "DROP")):
-            lease.note_schema_change()
+            result = await executor.execute(sql + lease.schema.comment, *args, prepare=prepare)
+        else:
+            result = await executor.execute(sql)
+            if result.status.startswith(("ALTER", "CREATE", "DROP")):
+                lease.note_schema_change()
+        self._overtaken = transactions.ends != ends
+        transactions.statement_ran()
         return result
 
     def executemany(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
-        executor = await_(self.connection.executor())
-        self._take(await_(executor.executemany(sql + self.connection.schema.comment, rows)))
+        lease = self.connection
+        executor = await_(lease.transactions.executor())
+        self._take(await_(executor.executemany(sql + lease.schema.comment, rows)))
+        lease.transactions.statement_ran()
 
     def _take(self, result: gpool.Result) -> None:
         self.rowcount = result.rowcount if result.status[-1:].isdigit() else -1
@@ -216,10 +178,22 @@ class Cursor:
     def _fetch(self, limit: int | None) -> list[Values]:
         return list(islice(self._rows, limit))
 
-    def __iter__(self) -> Iterator[Values]:
-        return iter(self.fetchone, None)
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Values:
+        if (row := self.fetchone()) is None:
+            raise StopIteration
+        return row
+
+    def setinputsizes(self, sizes: object) -> None:
+        """The DBAPI asks for this method, and lets it do nothing."""
+
+    def setoutputsize(self, size: int, column: int | None = None) -> None:
+        """The DBAPI asks for this method, and lets it do nothing."""
 
     def close(self) -> None:
+        self.closed = True
         self._rows = iter(())
 
     async def _async_soft_close(self) -> None:
@@ -230,16 +204,19 @@ class StreamingCursor(Cursor):
     """Reads rows as they are asked for, through gpool's `query`."""
 
     server_side = True
+    occupies_connection = False
     _stream: gpool.Rows[Values] | None = None
 
-    def execute(self, sql: str, parameters: Sequence[object] = ()) -> None:
+    def execute(self, sql: str, parameters: Sequence[object] | None = ()) -> Self:
         lease = self.connection
-        executor = await_(lease.executor())
+        executor = await_(lease.transactions.executor())
         args = _positional(parameters)
         self._block = executor.query(sql + lease.schema.comment, *args, into=tuple)
         self._stream = await_(self._block.__aenter__())
+        self.occupies_connection = lease.transactions.is_busy
         lease.streams.add(self)
         self.description = _describe(self._stream.columns) or None
+        return self
 
     def fetchone(self) -> Values | None:
         return next(iter(self._fetch(1)), None)
@@ -249,9 +226,13 @@ class StreamingCursor(Cursor):
             raise psycopg.InterfaceError(
                 "this result is closed: its connection was closed, or a read failed part-way"
             )
-        return await_(_read(self._stream, limit))
+        rows = await_(_read(self._stream, limit))
+        if len(rows) != limit:
+            self.occupies_connection = False
+        return rows
 
     def close(self) -> None:
+        self.closed = True
         if self._stream is not None:
             self._stream = None
             self.connection.streams.discard(self)

@@ -41,6 +41,7 @@ class GpoolDialect(PGDialect_psycopg):
     has_terminate = True
     supports_statement_cache = True
     supports_native_json_serialization = False
+    _native_inet_types = None  # The first releases of 2.0 lack this option.
     execution_ctx_cls = _ExecutionContext  # type: ignore[assignment]
     colspecs = {**PGDialect_psycopg.colspecs, **COLSPECS}  # noqa: RUF012
 
@@ -93,7 +94,7 @@ class GpoolDialect(PGDialect_psycopg):
         self.do_execute(cursor, statement, (), context)
 
     def get_isolation_level(self, dbapi_connection: Any) -> Any:
-        was_in_transaction = dbapi_connection.in_transaction
+        was_in_transaction = dbapi_connection.transactions.any_open
         try:
             return PGDialect.get_isolation_level(self, dbapi_connection)  # type: ignore[no-untyped-call]
         finally:
@@ -101,9 +102,10 @@ class GpoolDialect(PGDialect_psycopg):
                 dbapi_connection.rollback()
 
     def set_isolation_level(self, dbapi_connection: Any, level: str) -> None:
-        dbapi_connection.check_no_transaction("isolation_level")
-        dbapi_connection.autocommit = level == "AUTOCOMMIT"
-        dbapi_connection.isolation = None if level == "AUTOCOMMIT" else level
+        transactions = dbapi_connection.transactions
+        transactions.check_not_open("isolation_level")
+        transactions.autocommit = level == "AUTOCOMMIT"
+        transactions.isolation = None if level == "AUTOCOMMIT" else level
 
     def reset_isolation_level(self, dbapi_conn: Any) -> None:
         dbapi_conn.rollback()  # An error here would keep the lease from being returned.
@@ -111,8 +113,19 @@ class GpoolDialect(PGDialect_psycopg):
 
     def set_readonly(self, connection: Any, value: bool) -> None:
         if value:  # It is set to false at a checkin, which must not fail.
-            connection.check_no_transaction("postgresql_readonly")
-        connection.read_only = value
+            connection.transactions.check_not_open("postgresql_readonly")
+        connection.transactions.read_only = value
+
+    def get_readonly(self, connection: Any) -> Any:
+        return connection.transactions.read_only
+
+    def set_deferrable(self, connection: Any, value: bool) -> None:
+        if value:
+            connection.transactions.check_not_open("postgresql_deferrable")
+        connection.transactions.deferrable = value
+
+    def get_deferrable(self, connection: Any) -> Any:
+        return connection.transactions.deferrable
 
     def do_begin_twophase(self, connection: object, xid: object) -> NoReturn:
         raise psycopg.NotSupportedError("gpool does not do two-phase commit")
@@ -131,12 +144,12 @@ def _run_savepoint(cursor: Cursor, clause: Any) -> bool:
         return False
     if isinstance(clause, SavepointClause):
         lease.savepoint(name)
-    elif not lease.has_savepoint(name):
+    elif not lease.transactions.has_savepoint(name):
         return False
     elif isinstance(clause, ReleaseSavepointClause):
-        lease.release_savepoint(name)
+        lease.commit(name)
     else:
-        lease.rollback_to_savepoint(name)
+        lease.rollback(name)
     return True
 
 

@@ -1,8 +1,4 @@
-"""The engine and its connections.
-
-SQLAlchemy's own classes close things in an asyncio task, to keep a cancellation from interrupting
-that. Closing a `Lease` cannot be interrupted, so these subclasses simply call `close`.
-"""
+"""The engine and its connections."""
 
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
@@ -11,14 +7,14 @@ import sqlalchemy
 from sqlalchemy import event
 from sqlalchemy.dialects import registry
 from sqlalchemy.ext import asyncio as base
-from sqlalchemy.ext.asyncio.base import asyncstartablecontext
 
 import gpool
-from gpool.postgres import Pool
+from gpool.postgres import Pool, Replica
+from gpool.postgres._cluster.replica import After
 
 from ._errors import handle_error
-from ._greenlets import reusing_greenlets
-from ._pool import LeasePool
+from ._internals import adopt_engine, asyncstartablecontext
+from ._pool import FRESHER, LeasePool
 
 registry.register("postgresql.gpool", f"{__package__}._dialect", "GpoolDialect")
 
@@ -41,14 +37,10 @@ _BELONG_TO_THE_POOL = {
 }
 
 
-@reusing_greenlets
 class AsyncConnection(base.AsyncConnection):
     """SQLAlchemy's `AsyncConnection`, on trio. It holds a lease until it is closed."""
 
     __slots__ = ()
-
-    async def __aexit__(self, type_: object, value: object, traceback: object) -> None:
-        await self.close()  # noqa: ASYNC102 - raises no Cancelled
 
     if not TYPE_CHECKING:  # Type checkers keep the overloads of the method that this replaces.
 
@@ -56,6 +48,7 @@ class AsyncConnection(base.AsyncConnection):
         async def stream(
             self, statement: Any, parameters: Any = None, *, execution_options: Any = None
         ) -> AsyncIterator[Any]:
+            """Like SQLAlchemy's, but an error that leaves the block closes the result too."""
             result = await super().stream(
                 statement, parameters, execution_options=execution_options
             )
@@ -82,15 +75,31 @@ class AsyncEngine(base.AsyncEngine):
         """Return an engine on the same pool whose connections have these options."""
         return AsyncEngine(self.sync_engine.execution_options(**options))
 
+    def after(self, after: After, /) -> "AsyncEngine":
+        """Return this replica's engine, with reads that see all that was committed up to `after`.
 
-def create_async_engine(pool: Pool, /, **options: Any) -> AsyncEngine:
+        `after` is as in `Cluster.replica`. The result shares this engine's caches and listeners,
+        so it is cheap enough to make for each request: `sessions(bind=reader.after(cookie))`.
+        """
+        pool: Any = self.pool
+        source = self.get_execution_options().get(FRESHER, pool.source)
+        if not isinstance(source, Replica):
+            raise TypeError(
+                "after() is for an engine made by create_async_engine(cluster.replica())"
+            )
+        return self.execution_options(**{FRESHER: source.after(after)})
+
+
+def create_async_engine(pool: Pool | Replica, /, **options: Any) -> AsyncEngine:
     """Return an engine that borrows its connections from `pool`. It needs no closing.
 
+    `pool` may also be a cluster's `primary`, or its `replica()`, whose engine only reads.
     `options` are those of SQLAlchemy's `create_engine`, but for pooling and connecting.
     """
-    if not isinstance(pool, Pool):
+    if not isinstance(pool, Pool | Replica):
         raise TypeError(
-            f"create_async_engine takes an open PostgreSQL pool, not {type(pool).__name__}: "
+            "create_async_engine takes an open PostgreSQL pool, or a cluster's primary or "
+            f"replica(), not {type(pool).__name__}: "
             "call it inside `async with gpool.open_pool(dsn) as pool:`"
         )
     for name in options.keys() & _BELONG_TO_THE_POOL:
@@ -98,5 +107,6 @@ def create_async_engine(pool: Pool, /, **options: Any) -> AsyncEngine:
             f"{name} does not apply, since gpool does the pooling: {_BELONG_TO_THE_POOL[name]}"
         )
     engine = sqlalchemy.create_engine("postgresql+gpool://", pool=LeasePool(pool), **options)
+    adopt_engine(engine)
     event.listen(engine, "handle_error", handle_error)
     return AsyncEngine(engine)

@@ -45,6 +45,8 @@ def handle_error(context: ExceptionContext) -> Exception | None:
     if isinstance(error, trio.Cancelled):
         # SQLAlchemy would close the connection. gpool stops the statement and keeps it.
         context.is_disconnect = False
+    elif context.connection is not None and context.connection.closed:
+        context.is_disconnect = False  # Another task has closed it, so nothing is left to do.
     elif isinstance(error, _LEASE_IS_GONE):
         context.is_disconnect = True
     counterpart = _COUNTERPARTS.get(type(error))

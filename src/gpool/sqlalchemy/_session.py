@@ -1,4 +1,4 @@
-"""The ORM's sessions. Like the connections, they differ from SQLAlchemy's in how they close."""
+"""The ORM's sessions. SQLAlchemy's own work on gpool's engine too."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,15 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sqlalchemy.ext import asyncio as base
 
 from ._engine import AsyncConnection, AsyncEngine
-from ._greenlets import reusing_greenlets
 
 
-@reusing_greenlets
 class AsyncSession(base.AsyncSession):
     """SQLAlchemy's `AsyncSession`, on trio. It holds a lease while it is in a transaction."""
-
-    async def __aexit__(self, type_: object, value: object, traceback: object) -> None:
-        await self.close()  # noqa: ASYNC102 - raises no Cancelled
 
     async def connection(self, *args: Any, **options: Any) -> AsyncConnection:
         """Return the connection of the session's transaction."""
@@ -31,9 +26,9 @@ class AsyncSession(base.AsyncSession):
 if TYPE_CHECKING:
     from typing_extensions import TypeVar as TypeVarWithDefault
 
-    S = TypeVarWithDefault("S", bound=AsyncSession, default=AsyncSession)
+    S = TypeVarWithDefault("S", bound=base.AsyncSession, default=AsyncSession)
 else:
-    S = TypeVar("S", bound=AsyncSession)
+    S = TypeVar("S", bound=base.AsyncSession)
 
 
 class async_sessionmaker(base.async_sessionmaker[S]):
@@ -46,11 +41,6 @@ class async_sessionmaker(base.async_sessionmaker[S]):
         class_: type[S] = AsyncSession,  # type: ignore[assignment]
         **options: Any,
     ) -> None:
-        if not issubclass(class_, AsyncSession):
-            raise TypeError(
-                f"class_ must be gpool.sqlalchemy.AsyncSession or a subclass: {class_.__module__}."
-                f"{class_.__name__} would need asyncio to close"
-            )
         super().__init__(bind, class_=class_, **options)
 
     @asynccontextmanager

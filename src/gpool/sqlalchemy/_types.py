@@ -47,12 +47,28 @@ class _HStore(postgresql.HSTORE):
         return lambda value: parse(value) if isinstance(value, str) else value
 
 
+class _AnyJSON:
+    """Goes as text, made by the engine's `json_serializer`, and comes back already loaded."""
+
+    render_bind_cast = True
+
+    def result_processor(self, dialect: Dialect, coltype: object) -> None:
+        return None
+
+
+class _JSON(_AnyJSON, postgresql.JSON):
+    pass
+
+
+class _JSONB(_AnyJSON, postgresql.JSONB):
+    pass
+
+
 COLSPECS: dict[Any, Any] = {
     types.Numeric: _Numeric,
     types.Float: _Float,
     postgresql.HSTORE: _HStore,
-    # SQLAlchemy's plain ones, which apply the engine's `json_serializer` and send text.
-    types.JSON: postgresql.JSON,
-    postgresql.JSON: postgresql.JSON,
-    postgresql.JSONB: postgresql.JSONB,
+    types.JSON: _JSON,
+    postgresql.JSON: _JSON,
+    postgresql.JSONB: _JSONB,
 }
