@@ -336,6 +336,11 @@ def new_mark(op: Op, lsn: int) -> Event:
     return event
 
 
+def table_oid(event: Event) -> int:
+    """Return the OID of the event's table, which stays the same through a rename, or 0."""
+    return event._subject.oid
+
+
 def renewed(event: Event) -> Event:
     """Return the event for a second delivery, without the first one's edits to its dicts."""
     event = event.__copy__()

@@ -33,21 +33,28 @@ class ReplicationSlot:
 
     def check_ours(self) -> None:
         if not self.is_ours:
-            raise ServerConfigError(
+            self.check_usable()
+
+    def check_usable(self) -> None:
+        if problem := self.problem():
+            raise problem
+
+    def problem(self) -> Exception | None:
+        """Return the reason why gpool cannot read this slot, if there is one."""
+        if not self.is_ours:
+            return ServerConfigError(
                 f"the slot {self.name!r} is physical or belongs to another database; slot names "
                 "are shared by the whole cluster, so choose another slot_name"
             )
-
-    def check_usable(self) -> None:
-        self.check_ours()
         if self.invalidated:
-            raise lost(self.name, "has been invalidated, most likely by max_slot_wal_keep_size")
+            return lost(self.name, "has been invalidated, most likely by max_slot_wal_keep_size")
         if self.plugin != "pgoutput" or self.two_phase:
             kind = "two-phase" if self.two_phase else f"for the plugin {self.plugin!r}"
-            raise ServerConfigError(
+            return ServerConfigError(
                 f"the slot {self.name!r} is {kind}, and gpool needs a plain pgoutput slot: "
                 "choose another slot_name, or drop it if nothing else reads it"
             )
+        return None
 
 
 def lost(name: str, how: str = "does not exist") -> SlotLostError:

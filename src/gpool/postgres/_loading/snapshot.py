@@ -1,8 +1,7 @@
 """Reading a table's existing rows, exactly as they were at one point in the log.
 
-A *load* is what the consumer sees: `SNAPSHOT` and `READ` events for each table, and then
-`SNAPSHOT_END`. A `Snapshot` is one try at a load, on one connection. A temporary slot gives it
-a point in the log, `lsn`, and a view of the database that matches that point.
+A `Snapshot` is one attempt at a load, on one connection. Creating a temporary slot gives it a point
+in the log, `lsn`, and a view of the database that matches that point.
 
 Invariants:
 
@@ -20,23 +19,20 @@ from typing import TypeVar
 
 import trio
 from psycopg import errors
+from psycopg.abc import Buffer
 from psycopg.pq.abc import PGresult
 
-from ...cdc import LSN, Event, Op
-from ...cdc._buffer import MAX_BYTES, EventBuffer
-from ...cdc._event import Subject, Values, new_event, new_mark
+from ...cdc import LSN
 from .._catalog import slots, tables
 from .._catalog.queries import literal, query
 from .._catalog.tables import PublishedTable
-from .._pgoutput.values import Convert, converter, recoding, split_copy_line
 from .._source.connection import ReplicationConnection, ordinary_link
 from .._source.options import Config
 from .._sql.names import quote
 from .._tracking import installation as tracking
-from .._tracking.announcements import arrival, departure
 from .._tracking.tracker import EVERY_TABLE
 from .._wire.link import Link, check
-from .loads import Loads
+from .rows import take_lines
 
 T = TypeVar("T")
 
@@ -58,7 +54,7 @@ def first_load_slot(slot: str) -> str:
 
 
 @contextmanager
-def _explaining_errors() -> Iterator[None]:
+def explaining_errors() -> Iterator[None]:
     try:
         yield
     except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName):
@@ -76,10 +72,9 @@ class Snapshot:
     connection: ReplicationConnection
     slot: str
     lsn: int
-    typed: bool
     tables: list[PublishedTable] = field(repr=False)
-    _introducing: bool = field(default=False, init=False)
-    _departed: list[tuple[str, str]] = field(default_factory=list, init=False)
+    # The table whose rows are coming, and its name in the query until one of them has come.
+    _copying: tuple[PublishedTable, str | None] | None = field(default=None, init=False)
 
     @property
     def link(self) -> Link:
@@ -109,8 +104,8 @@ class Snapshot:
         create = f"CREATE_REPLICATION_SLOT {quote(slot)} TEMPORARY LOGICAL pgoutput"
         with slots.explaining_limit():
             [(_, lsn, _, _)] = await query(link, f"{create} USE_SNAPSHOT")
-        snapshot = cls(connection, slot, int(LSN(lsn)), config.typed, wanted)
-        with _explaining_errors():
+        snapshot = cls(connection, slot, int(LSN(lsn)), wanted)
+        with explaining_errors():
             for table in wanted:
                 await snapshot._lock(table)
         # A table that was rewritten after the snapshot reads as empty, and publications ignore
@@ -125,18 +120,6 @@ class Snapshot:
         if config.schema_changes and await tracking.last_announced(link, only) != announced:
             raise StartOver
         return snapshot
-
-    async def introduce_tables(self, publication: str, *, starting_over: bool) -> None:
-        """Have a first load say which tables there are, with `Op.SCHEMA` events.
-
-        Until there is a slot, nothing records migrations. So a consumer that starts over may
-        have tables under names that have gone, and is told to drop any that it might.
-        """
-        self._introducing = True
-        if starting_over:
-            present = {table.name for table in self.tables}
-            departed = await tracking.departures(self.link, publication)
-            self._departed = [name for name in departed if name not in present]
 
     async def _lock(self, table: PublishedTable) -> None:
         """Lock by reading no rows, which unlike `LOCK` needs only the columns' privileges.
@@ -159,56 +142,42 @@ class Snapshot:
             raise StartOver
         return name
 
-    async def read_into(self, buffer: EventBuffer, loads: Loads) -> None:
-        """Put the whole load into `buffer`, as one transaction."""
-        with loads.trying(table.name for table in self.tables), _explaining_errors():
-            for name in self._departed:
-                await buffer.wait_for_room()
-                buffer.put([departure(name)])
-            for table in self.tables:
-                if self._introducing:
-                    await buffer.wait_for_room()
-                    buffer.put([arrival(table.subject)])
-                await self._read_table(table, buffer, loads)
-            await self._execute("COMMIT")
-            await buffer.wait_for_room()
-            loads.completed(self.connection.history.end)
-            buffer.put([new_mark(Op.SNAPSHOT_END, self.lsn)])
-
-    async def _read_table(self, table: PublishedTable, buffer: EventBuffer, loads: Loads) -> None:
-        await buffer.wait_for_room()
+    async def open_table(self, table: PublishedTable) -> int:
+        """Have the server start to send a table's rows, and return its estimate of their number."""
         # A lock does not keep a table's schema from being renamed, so its name is looked up
         # now. If the name changes hands even so, the query gives no rows and the load restarts.
         name = await self._live_name(table)
         is_same = f"{literal(self.link, name)}::regclass::oid = {table.oid}"
         select = f"{table.select(name)} WHERE ({table.row_filter}) AND {is_same}"
-        explained = await self._execute(f"EXPLAIN (FORMAT JSON) {select}")
+        encoding = self.connection.raw_encoding or "UTF8"
+        with explaining_errors():
+            explained = await self._execute(f"EXPLAIN (FORMAT JSON) {select}")
+            await self._execute(f"COPY ({select}) TO STDOUT (ENCODING '{encoding}')")
+        self._copying = table, name
         [plan] = json.loads(explained.get_value(0, 0) or b"")
-        await buffer.wait_for_room()
-        loads.table_begun(table.name, table.oid, estimate=int(plan["Plan"]["Plan Rows"]))
-        buffer.put([new_event(Op.SNAPSHOT, table.subject, at=buffer.acks.latest)])
-        await self._copy(select, table.subject, buffer, loads)
-        if not loads.rows and await self._live_name(table) != name:
-            raise StartOver
+        return int(plan["Plan"]["Plan Rows"])
 
-    async def _copy(self, select: str, subject: Subject, buffer: EventBuffer, loads: Loads) -> None:
-        link, convert, encoding = self.link, None, self.connection.raw_encoding
-        if self.typed:
-            # Types come from a result, because that describes a domain as its base type.
-            result = await self._execute(f"{select} LIMIT 0")
-            convert = converter((c.name, result.ftype(i)) for i, c in enumerate(subject.columns))
-        convert = recoding(self.connection.codec, convert)
-        await self._execute(f"COPY ({select}) TO STDOUT (ENCODING '{encoding or 'UTF8'}')")
-        while True:
-            await buffer.wait_for_room()
-            events, status = self._take_rows(subject, convert, buffer)
-            buffer.put(events)
-            loads.rows_read(len(events))
+    async def read(self, max_rows: int, max_bytes: int) -> list[Buffer]:
+        """Return the open table's next lines of COPY text, or none once it has ended."""
+        lines: list[Buffer] = []
+        while self._copying is not None and not lines:
+            table, name = self._copying
+            lines, status = take_lines(self.link, max_rows, max_bytes)
+            if lines:
+                self._copying = table, None
             if status < 0:
-                check(await self._unless_dead(link.collect))
-                return
-            if status == 0:
-                await self._unless_dead(link.read)
+                self._copying = None
+                with explaining_errors():
+                    check(await self._unless_dead(self.link.collect))
+                if not lines and name is not None and await self._live_name(table) != name:
+                    raise StartOver
+            elif not lines:
+                await self._unless_dead(self.link.read)
+        return lines
+
+    async def finish(self) -> None:
+        """Let go of the snapshot and the locks. The temporary slot stays."""
+        await self._execute("COMMIT")
 
     async def _execute(self, sql: str) -> PGresult:
         self.link.pgconn.send_query(sql.encode())
@@ -236,25 +205,6 @@ class Snapshot:
             async with ordinary_link(self.connection.connector) as link:
                 return bool(await query(link, sql, self.slot, str(self.link.backend_pid)))
         return None
-
-    def _take_rows(
-        self, subject: Subject, convert: Convert | None, buffer: EventBuffer
-    ) -> tuple[list[Event], int]:
-        """Return the rows that libpq has and the buffer has room for, and libpq's last status."""
-        get, names = self.link.pgconn.get_copy_data, [column.name for column in subject.columns]
-        events: list[Event] = []
-        room, op, at = MAX_BYTES - buffer.size, Op.READ, buffer.acks.latest
-        for _ in range(buffer.capacity - buffer.count):
-            size, line = get(1)
-            if size <= 0:
-                break
-            row: Values = dict(zip(names, split_copy_line(line), strict=False))
-            if convert is not None:
-                convert(row)
-            events.append(new_event(op, subject, None, row, size, at))
-            if (room := room - size) <= 0:
-                break
-        return events, size
 
     async def keep_slot(self, name: str) -> None:
         """Create the permanent slot, at the snapshot's point in the log."""

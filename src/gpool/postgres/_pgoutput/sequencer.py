@@ -14,6 +14,8 @@ Invariants:
 
 import math
 import struct
+from collections.abc import Sized
+from typing import Protocol
 
 from ...cdc import DecodeError, Event, Op
 from ...cdc._event import NO_ORIGIN
@@ -33,6 +35,16 @@ _commit = struct.Struct("!27xQQ8x").unpack
 _MESSAGE = Op.MESSAGE
 
 
+class Screen(Protocol):
+    """The ledger of loads, which has a say in the events of the tables that it wants."""
+
+    @property
+    def tables(self) -> Sized:
+        """Always the same object. While it is empty, `screen` is not called."""
+
+    def screen(self, event: Event) -> Event | None: ...
+
+
 class Sequencer:
     def __init__(
         self,
@@ -42,7 +54,9 @@ class Sequencer:
         messages: bool = False,
         codec: str = "utf-8",
         facts: Facts | None = None,
+        screen: Screen | None = None,
     ) -> None:
+        """The link may start before `resume`. What lies between is shown to `screen` alone."""
         self.events: list[Event] = []
         self.reached = 0
         """The last boundary between two transactions."""
@@ -59,11 +73,14 @@ class Sequencer:
         self._decoder = Decoder(typed=typed, codec=codec, facts=facts)
         self._decode = self._decoder.decode
         self._resume = resume
+        self._repeats_until = 0
         self._messages = messages
         self._commit_lsn: int | None = None
         self._origin = NO_ORIGIN
         self._index = 0
-        self._skip = 0
+        self._skip: float = 0
+        self._screen = screen
+        self._screened: Sized = () if screen is None else screen.tables
         self._held: Event | None = None
 
     @property
@@ -71,9 +88,22 @@ class Sequencer:
         return self._commit_lsn is not None
 
     @property
+    def is_repeating(self) -> bool:
+        """Whether the link is still in the part of the log that the consumer has had."""
+        return self.received < self._repeats_until
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self._commit_lsn is None and self.received >= self._repeats_until
+
+    @property
     def age(self) -> float:
         """Seconds from the latest transaction's commit until the server began to send it."""
         return self._age / 1e6
+
+    def starts_at(self, lsn: int) -> None:
+        """Say where the link starts, which may be before the place to resume at."""
+        self._repeats_until = self._resume[0] if lsn < self._resume[0] else 0
 
     def take_events(self) -> list[Event]:
         events, self.events = self.events, []
@@ -119,7 +149,15 @@ class Sequencer:
         if (lsn := self._commit_lsn) is None:
             raise DecodeError("a change came outside any transaction")
         self._index = index = self._index + 1
-        if index <= self._skip or (event.op is _MESSAGE and not self._wants(event)):
+        if event.op is _MESSAGE:
+            if not self._wants(event):
+                return
+        elif self._screened:
+            assert self._screen is not None
+            if (screened := self._screen.screen(event)) is None:
+                return
+            event = screened
+        if index <= self._skip:
             return
         event._at = lsn, index
         event._origin = self._origin
@@ -144,7 +182,10 @@ class Sequencer:
         self._origin = xid, time + EPOCH if -EPOCH <= time < _END_OF_TIME else None
         self._age = sent - time
         self._index = 0
-        self._skip = self._resume[1] if lsn == self._resume[0] else 0
+        if lsn > self._resume[0]:
+            self._skip = 0
+        else:
+            self._skip = self._resume[1] if lsn == self._resume[0] else math.inf
 
     def _commit(self, frame: bytes) -> None:
         lsn, end_lsn = _commit(frame)
@@ -155,7 +196,8 @@ class Sequencer:
 
     def _lone_message(self, message: LoneMessage, frame: bytes) -> None:
         if self._admit(message.end_lsn, frame):
-            self._end(message.end_lsn, message.event if self._wants(message.event) else None)
+            wanted = self._wants(message.event) and message.end_lsn > self._repeats_until
+            self._end(message.end_lsn, message.event if wanted else None)
 
     def _keepalive(self, frame: bytes) -> None:
         if frame[0] != _KEEPALIVE:

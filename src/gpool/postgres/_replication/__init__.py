@@ -2,7 +2,8 @@
 
 A change travels one way. `ReplicationLink` reads it from the server, `_pgoutput` decodes it,
 and `Pump` puts it into the buffer that the consumer reads. Only the position of what is done
-travels back. `Reconnector` runs all of that in one task, and replaces a link that is lost.
+travels back. `Producer` is the task that runs all of that. For each new link, its `Follower` asks
+`make_plan` where to start, and its `Reconnector` says whether a lost link is replaced.
 """
 
 from .._source.options import SubscriberOptions

@@ -1,8 +1,8 @@
 """Moves one link's changes into the buffer, with heartbeats and loads among them.
 
-A load has to enter the stream exactly at its snapshot's point in the log. So the pump
-pauses between two transactions, takes the snapshot on a second connection, reads on as far as
-the snapshot's point, and delivers the rows there.
+A load by one snapshot has to enter the stream exactly at the snapshot's point in the log. So the
+pump pauses between two transactions, and the loader takes the snapshot on a second connection. The
+pump then reads on as far as the snapshot's point, and the loader delivers the rows there.
 
 Invariants:
 
@@ -12,7 +12,6 @@ Invariants:
 """
 
 import math
-import secrets
 from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
@@ -21,19 +20,12 @@ import trio
 
 from ..._util.nursery import open_background
 from ...cdc import Op
-from ...cdc._buffer import MAX_BYTES, EventBuffer
+from ...cdc._buffer import MAX_BYTES
 from ...cdc._event import new_mark
-from .._catalog import publications
-from .._loading.giving_way import giving_way
-from .._loading.loads import Loads
-from .._loading.snapshot import Snapshot, StartOver
 from .._pgoutput.sequencer import Sequencer
 from .._source.connection import ReplicationConnection, close
-from .._source.options import Config
-from .._source.outage import Outage
-from .._tracking.tracker import Tracker
 from .link import ReplicationLink
-from .lookups import Lookups
+from .parts import Parts
 from .shutdown import is_shutting_down
 
 _PROBE_PERIOD = 3.0
@@ -41,31 +33,27 @@ _PROBE_PERIOD = 3.0
 
 class Pump:
     def __init__(
-        self,
-        connection: ReplicationConnection,
-        config: Config,
-        buffer: EventBuffer,
-        loads: Loads,
-        sequencer: Sequencer,
-        outage: Outage,
-        lookups: Lookups,
-        *,
-        heartbeats: bool,
+        self, connection: ReplicationConnection, sequencer: Sequencer, parts: Parts
     ) -> None:
+        buffer = parts.buffer
         self.sequencer = sequencer
-        self._tracker = sequencer if isinstance(sequencer, Tracker) else None
         self.link = ReplicationLink(
-            connection, config, self.sequencer, buffer.acks, buffer.fork_guard
+            connection, parts.config, sequencer, buffer.acks, buffer.fork_guard
         )
         self.history = connection.history
         self._connection = connection
-        self._outage = outage
-        self._lookups = lookups
-        self._config = config
+        self._outage = parts.outage
+        self._lookups = parts.lookups
+        self._config = parts.config
         self._buffer = buffer
-        self._loads = loads
-        self._heartbeats = heartbeats
+        self._loader = parts.loader
+        self._ledger = parts.loader.ledger
+        self._heartbeats = parts.request.heartbeats
         self._loading = False
+
+    async def start(self, lsn: int) -> None:
+        self.sequencer.starts_at(lsn)
+        await self.link.start(lsn)
 
     async def run(self) -> NoReturn:
         async with open_background() as background:
@@ -74,14 +62,11 @@ class Pump:
             background.start_soon(self._watch_for_promotion)
             self.link.report(ask_for_reply=True)
             while True:
-                self.sequencer.pause_at(self._next_pause() if self._loads.is_due else math.inf)
+                self.sequencer.pause_at(self._next_pause() if self._ledger.is_due else math.inf)
                 await self._read_until_paused()
                 self._loading = True
-                try:
-                    if self._loads.is_due:  # One that was owed may have lapsed.
-                        await self._load()
-                except StartOver:
-                    await trio.sleep(0.05)
+                if self._ledger.is_due:  # An owed table may have been dropped meanwhile.
+                    await self._loader.load_due(self._connection.connector, self._read_to)
                 self._loading = False
 
     def load_was_requested(self) -> None:
@@ -98,7 +83,12 @@ class Pump:
         lsn, index = self._buffer.acks.latest
         if index:
             return lsn + 1  # This LSN is only compared with, never sent or given out.
-        return lsn if self._tracker is not None and self._tracker.is_repeating else 0
+        return lsn if self.sequencer.is_repeating else 0
+
+    async def _read_to(self, lsn: int) -> None:
+        self.sequencer.pause_at(lsn)
+        self.link.report(ask_for_reply=True)
+        await self._read_until_paused()
 
     async def _read_until_paused(self) -> None:
         link, sequencer, buffer = self.link, self.sequencer, self._buffer
@@ -114,19 +104,19 @@ class Pump:
                 status = link.receive(buffer.capacity - buffer.count, MAX_BYTES - buffer.size)
             finally:
                 self._deliver()  # The events that came before an error are still good.
-            if self._tracker is not None and status >= 0 and self._can_pay(self._tracker):
+            if self._ledger.replay_from and status >= 0 and self._can_load():
                 return
             if status == 0:
                 await link.wait_for_input()
             elif status < 0:
                 await link.raise_ending()
 
-    def _can_pay(self, tracker: Tracker) -> bool:
+    def _can_load(self) -> bool:
         """Say whether an owed load can begin now. If it must wait, have the sequencer pause."""
-        if self._loading or not tracker.owed:
+        if self._loading or not self._ledger.is_due:
             return False
-        tracker.pause_at(self._next_pause())
-        return tracker.is_at_rest and not self._buffer.acks.latest[1]
+        self.sequencer.pause_at(self._next_pause())
+        return self.sequencer.is_at_rest and not self._buffer.acks.latest[1]
 
     async def _resume(self) -> None:
         if (table := self.sequencer.question) is not None:
@@ -140,18 +130,18 @@ class Pump:
             await self._buffer.wait_for_room()
 
     def _deliver(self) -> None:
-        sequencer, tracker = self.sequencer, self._tracker
-        if tracker is not None:
-            self._loads.owe_from(tracker.hold)
+        sequencer, ledger = self.sequencer, self._ledger
         if sequencer.events:
             events = sequencer.take_events()
-            if self._loads.unfinished:
-                events = self._loads.between_tries(events)
+            if ledger.is_broken:
+                # These changes lie between a broken load and its next attempt. They join the
+                # load's transaction, or a consumer would commit half a table at their end.
+                for event in events:
+                    event.ends_transaction = False
             self._buffer.put(events)
-        if tracker is not None and tracker.is_at_rest:
-            tracker.settle()
-            self._loads.owe_from(tracker.hold)
-        if not (self._heartbeats or self._loads.unfinished):
+        if ledger.replay_from and sequencer.is_at_rest:
+            ledger.settle()
+        if not (self._heartbeats or ledger.is_broken):
             self._buffer.acks.advance((sequencer.reached, 0))
         if sequencer.take_reply_request():
             self.link.reply()
@@ -160,31 +150,11 @@ class Pump:
 
     def note_progress(self) -> None:
         # While a load is waiting, it is the load that has to get further.
-        if not self._loads.is_due:
+        if not self._ledger.is_due:
             reached = self.sequencer.reached
             self._outage.stream_reached(max(self._buffer.acks.latest, (reached, 0)))
             if reached >= self._connection.history.end:
                 self._outage.end()
-
-    async def _load(self) -> None:
-        slot = f"{self._config.slot[:40]}_load_{secrets.token_hex(8)}"
-        connection = await ReplicationConnection.open(self._connection.connector, self._config.slot)
-        try:
-            # This has no time limit, since it can wait for a long migration's lock.
-            published = await publications.published(connection.link, self._config.publication)
-            wanted = self._loads.take_up(published)
-            async with giving_way(connection, self._config):
-                snapshot = await Snapshot.take(connection, self._config, slot, wanted)
-                self._loads.check_found({table.oid for table in snapshot.tables})
-                self.sequencer.pause_at(snapshot.lsn)
-                self.link.report(ask_for_reply=True)
-                await self._read_until_paused()
-                if snapshot.tables or self._loads.is_awaited:
-                    await snapshot.read_into(self._buffer, self._loads)
-                else:
-                    self._loads.completed(connection.history.end)
-        finally:
-            await close(connection.link)  # noqa: ASYNC102 - shields itself
 
     async def _keep_time(self) -> None:
         period = self._config.standby_interval
@@ -199,7 +169,7 @@ class Pump:
     def _beat(self) -> bool:
         """Deliver a heartbeat if the stream is idle and has moved on. Say whether it did."""
         buffer, reached = self._buffer, self.sequencer.reached
-        busy = self.sequencer.in_transaction or self._loads.unfinished or buffer.full
+        busy = self.sequencer.in_transaction or self._ledger.is_broken or buffer.full
         if busy or (reached, 0) <= buffer.acks.latest:
             return False
         buffer.put([new_mark(Op.HEARTBEAT, reached)])

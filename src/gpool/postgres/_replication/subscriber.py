@@ -24,8 +24,9 @@ from .._sql.oneshot import fetch
 from .._tracking.announcements import tracking_missing
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
+from .parts import Parts
+from .producer import Producer
 from .publisher import Publisher
-from .reconnector import Reconnector
 from .watch import Watch
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class Subscriber(cdc.Subscriber):
         self._background = background
         self._observers = Observers(config.instruments, background)
         self._publisher = Publisher(config, partial(self._call, config.control))
-        self._reconnector: Reconnector | None = None
+        self._producer: Producer | None = None
         self._calls: set[trio.CancelScope] = set()
         self._closed = False
 
@@ -102,41 +103,38 @@ class Subscriber(cdc.Subscriber):
         self, config: Config, request: Request
     ) -> AsyncIterator[cdc.CheckpointStream]:
         self._check_open()
-        if self._reconnector is not None and not self._reconnector.finished.is_set():
+        if self._producer is not None and not self._producer.finished.is_set():
             raise cdc.AlreadySubscribedError(
                 "this subscriber has a stream open, and a slot serves one consumer. To share "
                 "its events among tasks, use subscribe(manual_ack=True)"
             )
         watch = Watch(self._config, self._publisher, self._observers)
-        self._reconnector = reconnector = Reconnector(
-            config, request, self._last_known, watch.wake, self._observers
-        )
-        self._background.start_soon(reconnector.run, name=f"gpool stream of {self._config.slot}")
+        parts = Parts.assemble(config, request, self._observers, watch.wake)
+        self._producer = producer = Producer(parts, self._last_known)
+        self._background.start_soon(producer.run, name=f"gpool stream of {self._config.slot}")
         try:
             try:
-                await reconnector.wait_until_started()
+                await producer.wait_until_started()
             except ConnectError:
                 # Under wal_level=minimal, a replication link is refused before it can ask.
                 await self._call(self._config.source, require_logical)  # noqa: ASYNC120
                 raise
-            self._background.start_soon(self._watch, watch, reconnector)
-            if request.snapshot and not (
-                reconnector.began_with_load or self._config.schema_changes
-            ):
+            self._background.start_soon(self._watch, watch, producer)
+            if request.snapshot and not (producer.began_with_load or self._config.schema_changes):
                 self._warn_of_unloaded_tables()
             self._publisher.added_on_entering.clear()
-            yield BufferedStream(reconnector.buffer, reconnector, manual_ack=request.manual_ack)
+            yield BufferedStream(producer.buffer, producer, manual_ack=request.manual_ack)
         finally:
-            await reconnector.close()  # noqa: ASYNC102 - shields itself
+            await producer.close()  # noqa: ASYNC102 - shields itself
 
-    async def _watch(self, watch: Watch, reconnector: Reconnector) -> None:
+    async def _watch(self, watch: Watch, producer: Producer) -> None:
         async def run() -> None:
             await watch.run()
-            reconnector.buffer.fail(tracking_missing())
+            producer.buffer.fail(tracking_missing())
 
         async with open_background() as background:
             background.start_soon(run)
-            await reconnector.finished.wait()
+            await producer.finished.wait()
 
     def _warn_of_unloaded_tables(self) -> None:
         if names := [str(table) for table in self._publisher.added_on_entering]:
@@ -155,8 +153,8 @@ class Subscriber(cdc.Subscriber):
         self._closed = True
         for scope in self._calls:
             scope.cancel()
-        if self._reconnector is not None:
-            await self._reconnector.close()
+        if self._producer is not None:
+            await self._producer.close()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -1,0 +1,35 @@
+"""The parts of one stream that outlive its links."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..._util.observers import Observers
+from ...cdc._buffer import EventBuffer
+from .._loading.loader import Loader
+from .._source.options import Config, Request
+from .._source.outage import Outage
+from .lookups import Lookups
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: Config
+    request: Request
+    observers: Observers
+    on_schema_change: Callable[[], None]
+    buffer: EventBuffer
+    outage: Outage
+    lookups: Lookups
+    loader: Loader
+
+    @classmethod
+    def assemble(
+        cls,
+        config: Config,
+        request: Request,
+        observers: Observers,
+        on_schema_change: Callable[[], None],
+    ) -> "Parts":
+        buffer, outage = EventBuffer(config.buffer), Outage(config.reconnect_timeout)
+        lookups, loader = Lookups(config, observers), Loader(config, buffer, outage, observers)
+        return cls(config, request, observers, on_schema_change, buffer, outage, lookups, loader)
