@@ -54,6 +54,9 @@ nav:
       - relay.md
       - relay-kafka.md
       - relay-jetstream.md
+      - relay-transforms.md
+      - relay-consumers.md
+      - relay-sinks.md
       - relay-checks.md
   - In production:
       - sizing.md

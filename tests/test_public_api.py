@@ -37,7 +37,7 @@ OPTIONS = {
 PROTOCOL_METHODS = {"__aiter__", "__anext__", "__getitem__", "__iter__", "__len__"}
 # Users are given these and never construct them, so their constructors are free to change.
 GIVEN = {"Connection", "Engine", "Pool", "Server", "Subscriber", "Transaction"}
-GIVEN |= {"Cluster", "Primary", "Replica"}
+GIVEN |= {"Cluster", "Primary", "Relay", "Replica"}
 
 
 def parameters(function):

@@ -24,12 +24,18 @@ def test_the_stored_format_never_changes():
         ("1 loading", None, True),
         ("1 loading@c1", "c1", True),
         ("1 c1 00000000/00000064:00000002 1", "c1", False),
+        ("2 loading-chunks", None, True),
+        ("2 loading-chunks@c1", "c1", True),
+        ("2 c1 masks=6f:16384.2.0a1b2c3d", "c1", False),
+        ("2 c1 00000000/00000064:00000002 1 masks=6f:1.2.0a1b2c3d,1.3.0a1b2c3e", "c1", False),
     ]:
         found = Progress.parse(text)
         assert (str(found), found.checkpoint, found.is_loading) == (text, checkpoint, is_loading)
 
 
-@pytest.mark.parametrize("text", ["", "2 c1", "1", "1 c1 extra", "1 c1 nowhere 1"])
+@pytest.mark.parametrize(
+    "text", ["", "2 c1", "3 c1", "1", "1 c1 extra", "1 c1 nowhere 1", "2 c1 masks=6f:1.2"]
+)
 def test_progress_that_cannot_be_read_is_refused(text):
     with pytest.raises(BrokerError, match="later version"):
         Progress.parse(text)

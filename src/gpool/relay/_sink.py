@@ -26,7 +26,7 @@ class SinkRecord(NamedTuple):
     about: str
     """The table that it came from, for error messages."""
     headers: Headers = ()
-    """Pairs of a name and a value in JSON."""
+    """Pairs of a name and a line of text in UTF-8."""
     everywhere: bool = False
     """Whether it concerns every row, and so must go to every partition of its topic."""
 

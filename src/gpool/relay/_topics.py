@@ -8,8 +8,8 @@ import re
 
 from .. import InvalidConfigError
 
-# Kafka allows 249 characters, which leaves this many for each part.
-_LONGEST_PREFIX, _LONGEST_PART = 64, 90
+# Kafka's limit for a whole name, and what that leaves for each part.
+_LONGEST_TOPIC, _LONGEST_PREFIX, _LONGEST_PART = 249, 64, 90
 _PREFIX = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
 # A hyphen is kept only before a plain character. Two in a row then always begin an escape.
 _UNSAFE = re.compile(rb"[^\w-]|-(?!\w)")
@@ -26,6 +26,26 @@ def check_prefix(prefix: object) -> str:
 
 def table_topic(prefix: str, schema: str, table: str) -> str:
     return f"{prefix}.{_part(schema)}.{_part(table)}"
+
+
+def outbox_topic(prefix: str, kind: str) -> str:
+    return f"{prefix}.outbox.event.{_part(kind)}"
+
+
+def check_routed(topic: object, prefix: str) -> None:
+    """Refuse a topic from a transform that a broker would refuse, or that is not the relay's."""
+    if not (
+        isinstance(topic, str)
+        and topic.startswith(f"{prefix}.")
+        and len(topic) <= _LONGEST_TOPIC
+        and _PREFIX.fullmatch(topic)
+    ):
+        raise InvalidConfigError(
+            f"a transform chose the topic {topic!r:.300}. It must begin with '{prefix}.', and have "
+            f"up to {_LONGEST_TOPIC} ASCII letters, digits, '_' or '-', with dots between them"
+        )
+    if topic in (f"{prefix}.progress", f"{prefix}.heartbeat"):
+        raise InvalidConfigError(f"a transform chose the topic {topic!r}, which is the relay's own")
 
 
 def _part(name: str) -> str:

@@ -24,8 +24,8 @@ Encode = Callable[[str], str]
 UNAVAILABLE = "__debezium_unavailable_value"
 
 _NOT_NUMBERS = {"NaN": "NAN", "Infinity": "POSITIVE_INFINITY", "-Infinity": "NEGATIVE_INFINITY"}
-_DOLLARS = re.compile(r"-?\$[\d,]+\.\d\d")
-_MOMENT = re.compile(r"(\d+)(-\d\d-\d\d)(?: (\d\d:\d\d:\d\d)(?:\.(\d+))?)?(?:\+00)?( BC)?")
+DOLLARS = re.compile(r"-?\$[\d,]+\.\d\d")
+MOMENT = re.compile(r"(\d+)(-\d\d-\d\d)(?: (\d\d:\d\d:\d\d)(?:\.(\d+))?)?(?:\+00)?( BC)?")
 _INTERVAL = re.compile(
     r"(?:([-+]?\d+) years? ?)?(?:([-+]?\d+) mons? ?)?(?:([-+]?\d+) days? ?)?"
     r"(?:([-+]?)(\d+):(\d\d):(\d\d)(\.\d+)?)?"
@@ -37,23 +37,28 @@ _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 
 def encoder(column: Column) -> Encode:
     """Return the function that turns this column's text into JSON."""
-    name, is_array, delimiter = _type_of(column)
-    encode = _ENCODERS.get(name, string)
+    name, is_array, delimiter = type_of(column)
+    encode = scalar_encoder(name, column.type_modifier)
+    return array_encoder(encode, delimiter) if is_array else encode
+
+
+def scalar_encoder(name: str, modifier: int) -> Encode:
     if name == "timestamptz":
-        digits = column.type_modifier if column.type_modifier >= 0 else 6
-        encode = partial(_moment, digits=digits)
-    if is_array:
-        tokens = re.compile(rf"{_QUOTED}|([^{{}}{delimiter}]+)|{delimiter}", re.DOTALL)
-        return partial(_array, tokens, encode)
-    return encode
+        return partial(_moment, digits=modifier if modifier >= 0 else 6)
+    return _ENCODERS.get(name, string)
+
+
+def array_encoder(encode_element: Encode, delimiter: str) -> Encode:
+    tokens = re.compile(rf"{_QUOTED}|([^{{}}{delimiter}]+)|{delimiter}", re.DOTALL)
+    return partial(_array, tokens, encode_element)
 
 
 def placeholder(column: Column) -> str:
     """Return the JSON that stands for a large value which an update left alone."""
-    name, is_array, _ = _type_of(column)
+    name, is_array, _ = type_of(column)
     raw = UNAVAILABLE.encode()
     if name == "bytea":
-        one = _base64(raw)
+        one = in_base64(raw)
     elif name == "hstore":
         one = _hstore(f'"{UNAVAILABLE}"=>"{UNAVAILABLE}"')
     elif name == "uuid":
@@ -65,7 +70,7 @@ def placeholder(column: Column) -> str:
     return f"[{one}]" if is_array else one
 
 
-def _type_of(column: Column) -> tuple[str, bool, str]:
+def type_of(column: Column) -> tuple[str, bool, str]:
     """Return the name of the type or of its elements, whether it is an array, and the delimiter."""
     oid = column.base_type_oid or column.type_oid
     if info := built_in.get(oid):
@@ -76,7 +81,7 @@ def _type_of(column: Column) -> tuple[str, bool, str]:
     return name if name == "hstore" else "", element != column.type_name, delimiter
 
 
-def _base64(data: bytes) -> str:
+def in_base64(data: bytes) -> str:
     return f'"{base64.b64encode(data).decode()}"'
 
 
@@ -88,20 +93,24 @@ def _float(text: str) -> str:
 
 def _money(text: str) -> str:
     # In another locale a comma may be the decimal point, so only this form can be read.
-    return string(text.replace("$", "").replace(",", "") if _DOLLARS.fullmatch(text) else text)
+    return string(text.replace("$", "").replace(",", "") if DOLLARS.fullmatch(text) else text)
 
 
 def _bits(text: str) -> str:
     if len(text) <= 1:
         return {"0": "false", "1": "true", "": '""'}[text]
-    return _base64(int(text, 2).to_bytes((len(text) + 7) // 8, "little"))
+    return packed_bits(text)
+
+
+def packed_bits(text: str) -> str:
+    return in_base64(int(text, 2).to_bytes((len(text) + 7) // 8, "little"))
 
 
 def _moment(text: str, digits: int = 0) -> str:
     """Write a date or a timestamp as ISO 8601, with at least `digits` after the point."""
     if len(text) == 29 and text[19] == "." and text[26:] == "+00":  # The commonest, for speed.
         return f'"{text[:10]}T{text[11:26]}Z"'
-    if not (found := _MOMENT.fullmatch(text)):
+    if not (found := MOMENT.fullmatch(text)):
         return string(text)
     year, day, time, fraction, before_christ = found.groups()
     if before_christ:  # ISO 8601 has a year 0, which is 1 BC.
@@ -134,7 +143,7 @@ def _interval(text: str) -> str:
 def _point(text: str) -> str:
     x, y = text[1:-1].split(",")
     binary = struct.pack("<BIdd", 1, 1, float(x), float(y))  # "Well-known binary" for a point.
-    return f'{{"x":{_float(x)},"y":{_float(y)},"wkb":{_base64(binary)},"srid":null}}'
+    return f'{{"x":{_float(x)},"y":{_float(y)},"wkb":{in_base64(binary)},"srid":null}}'
 
 
 def _hstore(text: str) -> str:
@@ -178,7 +187,7 @@ _ENCODERS: dict[str, Encode] = {
     **dict.fromkeys(("float4", "float8"), _float),
     "numeric": lambda text: f'"{_NOT_NUMBERS.get(text, text)}"',
     "money": _money,
-    "bytea": lambda text: _base64(bytes.fromhex(text[2:])),
+    "bytea": lambda text: in_base64(bytes.fromhex(text[2:])),
     "bit": _bits,
     "date": _moment,
     "timestamp": _moment,
