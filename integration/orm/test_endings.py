@@ -88,6 +88,14 @@ async def test_nor_does_a_connections_block_or_one_inside_run_sync(engine, sessi
     assert stored(admin) == []
 
 
+async def test_nor_does_one_that_a_session_inside_it_has_rolled_back(engine, sessions, admin):
+    with pytest.raises(exc.PendingRollbackError):
+        async with engine.begin() as conn, sessions(bind=conn) as session:
+            await conn.execute(add(1))
+            await cancelled_flush(session)
+    assert stored(admin) == []
+
+
 async def test_a_block_may_end_its_own_transaction(engine, sessions, admin):
     async with sessions.begin() as session:
         await cancelled_flush(session)
@@ -98,6 +106,12 @@ async def test_a_block_may_end_its_own_transaction(engine, sessions, admin):
             await savepoint.rollback()
         await conn.execute(add(2))
         await conn.commit()
+    async with engine.begin() as conn:
+        with trio.move_on_after(0):
+            try:
+                await conn.execute(add(3))
+            finally:
+                await conn.rollback()
     assert stored(admin) == [2]
 
 

@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from functools import wraps
 from types import FrameType, SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 import sqlalchemy
 import trio
@@ -79,19 +80,26 @@ for _names in (vars(async_engine), vars(async_session)):
 # `move_on_after` does that unseen, so here such a block raises.
 
 _exit_block = TransactionalContext.__exit__
+# A session that is bound to a connection rolls back that connection's own transaction when a
+# flush is cancelled. Afterwards that looks just like a rollback by the program.
+_undone_by_cancellation: WeakSet[sqlalchemy.Transaction] = WeakSet()
 
 
 @wraps(_exit_block)
 def _exit_block_truthfully(self: Any, kind: Any, error: Any, trace: Any) -> None:
+    # An async call does its work in a greenlet, whose parent is the task that awaits the call.
+    caller = getcurrent().parent if trio.lowlevel.in_trio_task() else None
+    if caller is None or not _on_trio(caller.gr_frame):
+        return _exit_block(self, kind, error, trace)
     undone = kind is None and _has_failed(self)
     try:
         _exit_block(self, kind, error, trace)
     except BaseException:
         # After an `after_commit` listener has raised, a session would keep its connection.
-        if _state(self) == "COMMITTED" and _awaited_on_trio():
+        if _state(self) == "COMMITTED":
             self.close()
         raise
-    if undone and _awaited_on_trio():
+    if undone:
         raise exc.PendingRollbackError(
             "this block did not commit, because a flush or a commit failed or was cancelled inside "
             "it. To go on after that, catch it outside a savepoint's block: begin_nested()"
@@ -109,13 +117,8 @@ def _has_failed(transaction: Any) -> bool:
     if state := _state(transaction):
         return state in ("DEACTIVE", "PREPARED")
     conn = transaction.connection
-    return transaction in (conn.get_transaction(), conn.get_nested_transaction())
-
-
-def _awaited_on_trio() -> bool:
-    """Whether this is one of the greenlets that do an async call's work, for a trio task."""
-    caller = getcurrent().parent
-    return caller is not None and _on_trio(caller.gr_frame)
+    pending = conn.get_transaction(), conn.get_nested_transaction()
+    return transaction in pending or transaction in _undone_by_cancellation
 
 
 TransactionalContext.__exit__ = _exit_block_truthfully  # type: ignore[method-assign]
@@ -123,7 +126,8 @@ TransactionalContext.__exit__ = _exit_block_truthfully  # type: ignore[method-as
 
 # The rest is for gpool's own engines. SQLAlchemy calls listeners on its way to ending a
 # transaction or returning a connection, and goes no further if one raises. These classes then
-# close the connection, which ends its transaction and gives its place back to the pool.
+# finish the job. Where a listener's clean-up may be missing, they close the connection, which
+# ends its transaction and gives its place back to the pool.
 
 
 def _terminating_on_error(method: Callable[..., None]) -> Callable[..., None]:
@@ -177,10 +181,10 @@ class _Connection(sqlalchemy.Connection):
         self._commit(super()._release_savepoint_impl, name)
 
     def _rollback_impl(self) -> None:
-        self._roll_back(super()._rollback_impl)
+        self._roll_back(self.get_transaction(), super()._rollback_impl)
 
     def _rollback_to_savepoint_impl(self, name: str) -> None:
-        self._roll_back(super()._rollback_to_savepoint_impl, name)
+        self._roll_back(self.get_nested_transaction(), super()._rollback_to_savepoint_impl, name)
 
     def _commit(self, commit: Callable[..., None], savepoint: str | None) -> None:
         try:
@@ -191,7 +195,11 @@ class _Connection(sqlalchemy.Connection):
                 lease.rollback(savepoint)
             raise
 
-    def _roll_back(self, roll_back: Callable[..., None], *savepoint: str) -> None:
+    def _roll_back(
+        self, level: sqlalchemy.Transaction | None, roll_back: Callable[..., None], *savepoint: str
+    ) -> None:
+        if level is not None and isinstance(sys.exception(), trio.Cancelled):
+            _undone_by_cancellation.add(level)
         try:
             roll_back(*savepoint)
         except BaseException:
