@@ -73,10 +73,8 @@ class RowWriter:
         ]
         return f"{{{','.join(parts)}}}"
 
-    def whole(self, row: Row) -> str:
+    def _padded(self, row: Row) -> str:
         """Write every column, with a placeholder for each that was not sent."""
-        if len(row) == self._width:
-            return self.sent(row)
         absent = [field for name, field in self._placeholders.items() if name not in row]
         return f"{{{','.join(filter(None, [self.sent(row)[1:-1], *absent]))}}}"
 
@@ -89,7 +87,9 @@ class RowWriter:
 
     def envelope(self, before: Row | None, after: Row | None, code: str, rest: str) -> str:
         old = "null" if before is None else self.sent(before)
-        new = "null" if after is None else self.whole(after)
+        new = "null"
+        if after is not None:
+            new = self.sent(after) if len(after) == self._width else self._padded(after)
         return f'{{"before":{old},"after":{new},"op":"{code}",{rest}}}'
 
 

@@ -82,6 +82,10 @@ class Progress:
 
     def advance(self, event: Event, records: list[SinkRecord]) -> list[tuple[SinkRecord, str]]:
         """Pass `event`. Return its records that are not stored yet, each with its progress."""
+        if len(records) == 1 and self._partial is None and event.xid is not None:
+            # The usual case, which repeats what the rest of this method and `__str__` would do.
+            self.place = place = event.checkpoint
+            return [(records[0], str(self) if self.masks else f"1 {place}")]
         stored, steps = 0, []
         if self._partial is not None:
             # A heartbeat or a load may come first, so the event is known by its position.
