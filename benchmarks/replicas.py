@@ -1,6 +1,6 @@
 """What routing costs: a point query through a cluster, against the same on a plain pool.
 
-Usage: python -m benchmarks.replicas [--rounds N] [--seconds S]
+Usage: python -m benchmarks.replicas [--rounds N] [--seconds S] [--smoke]
 
 Both sides run in one process against the same caught-up standbys, in short turns, so that
 a change in the machine's speed hits them alike. The cluster's monitors run all the while.
@@ -93,6 +93,10 @@ async def measure(primary: str, standbys: list[str], options: Any) -> None:
                 lambda id: own.fetchrow(POINT, id),
                 lambda id: cluster.primary.fetchrow(POINT, id),
             )
+            cases[f"`replica().multiplexed`{where}"] = (
+                lambda id: pools[0].multiplexed.fetchrow(POINT, id),
+                lambda id: cluster.replica().multiplexed.fetchrow(POINT, id),
+            )
         for (title, sides), tasks in itertools.product(cases.items(), (1, 64)):
             await compare(title, *sides, tasks, options)
 
@@ -101,6 +105,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=120)
     parser.add_argument("--seconds", type=float, default=0.006, help="of each turn")
+    parser.add_argument("--smoke", action="store_const", const=3, dest="rounds", help="3 rounds")
     options = parser.parse_args()
     with ExitStack() as stack:
         primary = stack.enter_context(temporary_server(autovacuum="off"))

@@ -93,6 +93,7 @@ async def test_what_cannot_be_seen_is_rolled_back(servers, witness):
                 await way(db, "SELECT ring()")
             async with db.query("SELECT ring()") as rows:
                 assert len([row async for row in rows]) == 1
+        await cluster.replica().execute("SET app.a = 1; SELECT ring()")
         await in_a_raw_transaction(conn, "SELECT ring()")
         await conn.execute("SELECT set_config('app.tenant', '1', true), ring()")
 

@@ -208,12 +208,14 @@ async def test_a_replica_that_restarts_further_back_is_not_believed(primary, new
         assert await replica.fetchrow(SEES, id) == (True, port(primary))
 
 
-async def test_no_wait_still_takes_one_fresh_look(servers):
+@pytest.mark.parametrize("fallback", [False, True], ids=["no fallback", "no primary"])
+async def test_no_wait_still_takes_one_fresh_look(servers, fallback):
     primary, a, _ = servers
-    async with open_cluster(primary, a, max_wait=0, fallback=False) as cluster:
+    listed = [a] if fallback else [primary, a]
+    async with open_cluster(*listed, max_wait=0, fallback=fallback) as cluster:
         for _ in range(10):
-            id = await cluster.primary.fetchval(INSERT)
-            lsn = await cluster.current_lsn()
+            id = value(primary, INSERT)
+            lsn = value(primary, "SELECT pg_current_wal_flush_lsn()::text")
             await caught_up(primary, a)
             assert await cluster.replica(lsn).fetchrow(SEES, id) == (True, port(a))
 

@@ -6,8 +6,9 @@ and, before PostgreSQL 16, large objects. So on this lease:
 
 - Every transaction is READ ONLY, and a statement outside one is *wrapped* in one of its own.
 - To commit is to roll back. If the transaction turns out to have written, that is an error.
-- The exception is a transaction whose SQL changes its session, as SET does. A rollback would
-  undo that in silence, so this one is really committed, once it is known to have written nothing.
+- The exception is a transaction whose SQL changes its session, as SET does, for a holder who may
+  rely on that. A rollback would undo the change in silence, so this one is really committed, once
+  it is known to have written nothing.
 
 No setting of the session is used for any of this, so it also holds behind a pooler, and the
 connection needs no cleaning before it serves a writer again.
@@ -41,8 +42,11 @@ _HAS_WRITTEN = b"SELECT pg_catalog.pg_current_xact_id_if_assigned()"
 
 
 @enable_ki_protection
-async def borrow_to_read(lender: Lender[PostgresSession]) -> Lease[PostgresSession]:
-    lease = _ReadOnlyLease(*await lender.lend())
+async def borrow_to_read(
+    lender: Lender[PostgresSession], *, keeps_settings: bool
+) -> Lease[PostgresSession]:
+    """`keeps_settings` is for a caller who may go on to rely on what it has SET."""
+    lease = _ReadOnlyLease(lender, lender.take() or await lender.wait(), keeps_settings)
     try:
         await trio.lowlevel.checkpoint()
     except BaseException:
@@ -55,10 +59,13 @@ class _ReadOnlyLease(PooledLease[PostgresSession]):
     __slots__ = ("_guard",)
 
     def __init__(
-        self, lender: Lender[PostgresSession], pooled: PooledConnection[PostgresSession]
+        self,
+        lender: Lender[PostgresSession],
+        pooled: PooledConnection[PostgresSession],
+        keeps_settings: bool,
     ) -> None:
         super().__init__(lender, pooled)
-        self._guard = _Guard(pooled.conn)
+        self._guard = _Guard(pooled.conn, keeps_settings)
         self.session = cast(PostgresSession, self._guard)
 
     async def run(self, request: Request) -> Any:
@@ -83,8 +90,9 @@ class _Guard:
     It lasts for one lease. The pool only ever sees the real session.
     """
 
-    def __init__(self, session: PostgresSession) -> None:
+    def __init__(self, session: PostgresSession, keeps_settings: bool) -> None:
         self._session = session
+        self._keeps_settings = keeps_settings
         self._wrapped = False  # The open transaction is ours, and lasts for this turn only.
         self._intent = Intent.NOTHING  # The present statement's.
         self._changes_session = False  # Some statement of the open transaction does.
@@ -118,7 +126,7 @@ class _Guard:
         if Intent.WRITES in intent:
             raise _refusal("cannot use NOTIFY, LISTEN or READ WRITE")
         if Intent.ENDS in intent and Intent.ONLY_ENDS not in intent:
-            raise _refusal("cannot go on after ending the transaction")
+            raise _refusal("cannot run a script that ends the transaction")
         self._changes_session |= Intent.CHANGES_SESSION in intent
 
     async def perform(
@@ -133,7 +141,7 @@ class _Guard:
             self._expect_batch(args[0])
         if Intent.COMMITS in self._intent and not session.transaction_failed:
             if operation is not PostgresSession.run_script:
-                raise _refusal("COMMIT must be given to execute, by itself,")
+                raise _refusal("only execute() can run COMMIT")
             await self.commit(None)
             return Result(0, "COMMIT", [])
         try:
@@ -171,17 +179,17 @@ class _Guard:
         session = self._session
         if savepoint is not None:
             return await session.commit(savepoint)
-        keep = self._changes_session
+        keep = self._keeps_settings and self._changes_session
         [xid, *_] = await session.link.execute(_HAS_WRITTEN + (b"" if keep else b"; ROLLBACK"))
         has_written = xid.get_value(0, 0) is not None
         if keep and not has_written:
             return await session.commit(None)
         await session.roll_back(None)
         if has_written:
-            raise _refusal("rolled back a transaction that wrote")
+            raise _refusal("the transaction wrote something, and has been rolled back")
 
 
 def _refusal(what: str) -> ReadOnlySqlTransaction:
     return ReadOnlySqlTransaction(
-        f"{what} through replica(), which only reads, also when it falls back to the primary"
+        f"{what}: replica() only reads, also when it falls back to the primary"
     )

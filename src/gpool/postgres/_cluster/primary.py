@@ -41,8 +41,7 @@ class _PresentLender:
         self._router.check_open()
 
     async def lend(self) -> Loan:
-        loan: Loan = await self._route.send(lambda server: server.lender.lend(), ())
-        return loan
+        return await self._route.send(lambda server, _: server.lender.lend(), None)
 
     def describe(self, class_name: str) -> str:
         if (server := self._router.latest_primary) is None:

@@ -27,16 +27,22 @@ class Replica(Lending):
     A lease or a transaction stays on one server. Writes are refused wherever they land.
     """
 
-    __slots__ = ()
+    __slots__ = ("_multiplexed",)
     _runner: ReadRoute
+
+    def __init__(self, route: ReadRoute) -> None:
+        self._runner = route
+        self._multiplexed: Multiplexed | None = None  # Most of these last for only one call.
 
     @property
     def multiplexed(self) -> Multiplexed:
         """The faster calls for short statements that stand alone, with the same freshness."""
-        route = self._runner
-        return Multiplexed(
-            ReadRoute(route.router, route.target, route.streamed, route.fallback, True)
-        )
+        if self._multiplexed is None:
+            route = self._runner
+            self._multiplexed = Multiplexed(
+                ReadRoute(route.router, route.target, route.streamed, route.fallback, True)
+            )
+        return self._multiplexed
 
     def after(self, after: After, /) -> Replica:
         """Return the same reads, but also as fresh as `after`, which is as in `Cluster.replica`."""

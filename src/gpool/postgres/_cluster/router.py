@@ -204,7 +204,7 @@ class Router:
         return None if streamed and hides_commits else primary
 
     async def _find_anyone(self, target: int) -> Server | None:
-        """Ask every server once more, for want of a primary. Return a replica that is back."""
+        """Ask every server once more, for want of a primary. Return a replica if one will do."""
         topology, since = self.topology, trio.current_time()
         before = {server for server, _ in topology.rotation}
 
@@ -214,8 +214,10 @@ class Router:
         await self._look(self.servers, since, until=lambda: topology.primary or is_back())
         if is_back() and (server := await self._find_replica(target, True)):
             return server
-        await self._look(self.servers, since, until=lambda: topology.primary)
-        return None
+        await self._look(
+            self.servers, since, until=lambda: topology.primary or self.pick_replica(target, since)
+        )
+        return self.pick_replica(target, since)
 
     async def _find_replica(self, target: int, fallback: bool) -> Server | None:
         """Wait briefly for a replica to reach `target`."""

@@ -25,6 +25,7 @@ from .router import Router
 from .server import Redirected, Server, Unreachable
 
 T = TypeVar("T")
+A = TypeVar("A")
 
 # A conflict with recovery is reported as a serialization failure or as a deadlock.
 _CONFLICTS = ("40001", "40P01")
@@ -100,24 +101,24 @@ class Route(ABC):
                 setbacks = _Setbacks(self.only_reads)
                 if not setbacks.allow_another_try(server, error):
                     raise
-        return await self.send(self._run_on, (request,), self.only_reads, setbacks)
+        return await self.send(self._run_on, request, self.only_reads, setbacks)
 
     def call(self, operation: Callable[..., Awaitable[T]], sql: object, *args: Any) -> Awaitable[T]:
         repeatable = self.only_reads and operation in _REPEATABLE
         return self.send(self._call_on, (operation, sql, *args), repeatable)
 
     def borrow(self) -> Awaitable[Lease[PostgresSession]]:
-        return self.send(self._borrow_on, ())
+        return self.send(self._borrow_on, None)
 
     @enable_ki_protection
     async def send(
         self,
-        attempt: Callable[..., Awaitable[T]],
-        args: tuple[Any, ...],
+        attempt: Callable[[Server, A], Awaitable[T]],
+        argument: A,
         repeatable: bool = False,
         setbacks: _Setbacks | None = None,
     ) -> T:
-        """Return `attempt(server, *args)`, on the first server that sees it through."""
+        """Return `attempt(server, argument)`, on the first server that sees it through."""
         while True:
             # No other task runs between the choice and the pool's queue, so the choice holds.
             if setbacks is None or setbacks.conflict is None:
@@ -130,7 +131,7 @@ class Route(ABC):
             else:
                 raise setbacks.conflict
             try:
-                return await attempt(server, *args)
+                return await attempt(server, argument)
             except psycopg.OperationalError as error:
                 setbacks = setbacks or _Setbacks(repeatable)
                 if not setbacks.allow_another_try(server, error):
@@ -141,21 +142,21 @@ class Route(ABC):
             return self._fall_back(server, lambda lease: self._run_alone(lease, request))
         return (server.multiplexer if self._multiplexed else server.client).run(request)
 
-    def _call_on(self, server: Server, *args: Any) -> Awaitable[Any]:
+    def _call_on(self, server: Server, args: tuple[Any, ...]) -> Awaitable[Any]:
         if self.only_reads and server is self.router.topology.primary:
             return self._fall_back(server, lambda lease: lease.call(*args))
         return server.client.call(*args)
 
-    def _borrow_on(self, server: Server) -> Awaitable[Lease[PostgresSession]]:
+    def _borrow_on(self, server: Server, _: None) -> Awaitable[Lease[PostgresSession]]:
         if self.only_reads and server is self.router.topology.primary:
-            return borrow_to_read(server.lender)
+            return borrow_to_read(server.lender, keeps_settings=True)
         return server.client.borrow()
 
     @enable_ki_protection
     async def _fall_back(
         self, primary: Server, use: Callable[[Lease[PostgresSession]], Awaitable[T]]
     ) -> T:
-        lease = await borrow_to_read(primary.lender)
+        lease = await borrow_to_read(primary.lender, keeps_settings=False)
         try:
             return await use(lease)
         finally:
