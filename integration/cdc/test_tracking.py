@@ -62,10 +62,10 @@ async def test_a_stream_raises_once_they_stop_working(source, undo):
 
 async def test_another_version_is_left_alone(source):
     source.sql(schema_tracking_sql())
-    source.sql("COMMENT ON SCHEMA gpool_tracking IS 'gpool schema tracking, version 2'")
-    with pytest.raises(ServerConfigError, match="version 2"):
+    source.sql("COMMENT ON SCHEMA gpool_tracking IS 'gpool schema tracking, version 3'")
+    with pytest.raises(ServerConfigError, match="version 3"):
         await source.prepare(schema_changes=True)
-    assert source.value(TRACES) == 5
+    assert source.value(TRACES) == 4
 
 
 async def test_an_ordinary_roles_schema_or_function_is_not_adopted(source, role, as_ordinary):
@@ -124,25 +124,16 @@ async def test_a_look_alike_or_a_repeat_of_a_drop_is_not_delivered(source, admin
     assert event.prefix == "mark"
 
 
-@pytest.mark.parametrize(
-    "trouble",
-    [
-        "LOCK gpool_tracking.tables IN EXCLUSIVE MODE",
-        "ALTER TABLE gpool_tracking.tables ADD CONSTRAINT broken CHECK (false) NOT VALID; COMMIT",
-    ],
-    ids=["blocked", "failing"],
-)
-async def test_ddl_goes_through_when_they_cannot_work_and_is_made_good(source, admin, trouble):
+async def test_ddl_goes_through_when_they_cannot_describe_it_and_is_made_good(source, admin):
     source.insert(1, 3)
     sink = Sink()
     async with following(source, sink) as stream:
         await apply_until(stream, sink, is_load_end)
-    with psycopg.connect(source.dsn) as other:
-        other.execute(trouble)
-        source.sql("""
-            SET statement_timeout = '10s'; ALTER TABLE items RENAME name TO title;
-            UPDATE items SET title = 'new' WHERE id = 1""")
-        other.execute("ALTER TABLE gpool_tracking.tables DROP CONSTRAINT IF EXISTS broken")
+    source.sql("ALTER FUNCTION gpool_tracking.family_marks RENAME TO broken")
+    source.sql(
+        "ALTER TABLE items RENAME name TO title; UPDATE items SET title = 'new' WHERE id = 1"
+    )
+    source.sql("ALTER FUNCTION gpool_tracking.broken RENAME TO family_marks")
     async with following(source, sink) as stream:
         events = await drain(source, stream, sink)
     assert tables_with(Op.SNAPSHOT, events) == "items"

@@ -66,10 +66,22 @@ class SchemaChange:
     renamed_columns: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Each old name with its new one."""
     added_columns: tuple[str, ...] = ()
-    """These start as NULL."""
+    """These start as NULL, unless they are in `fill`."""
     dropped_columns: tuple[str, ...] = ()
     retyped_columns: tuple[str, ...] = ()
     """These go by their new names."""
+    fill: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Under `incremental=True`, added columns with the value that existing rows have in them."""
+
+
+def _unpickle_change(change: SchemaChange, state: list[Any]) -> None:
+    padded: list[Any] = [*state, {}]  # Older pickles end before `fill`.
+    for name, value in zip(SchemaChange.__slots__, padded, strict=False):
+        object.__setattr__(change, name, value)
+
+
+# Early releases of Python 3.11 would replace a method that was defined in the class.
+SchemaChange.__setstate__ = _unpickle_change  # type: ignore[attr-defined]
 
 
 class Subject(NamedTuple):

@@ -14,7 +14,8 @@ from .queries import query_tables, version_of
 # One row for each published table, and for each partition that stores its rows.
 _IDENTITIES = """
 SELECT root.oid, c.oid, c.oid::regclass::text, c.relkind = 'r', p.pubupdate OR p.pubdelete,
-  c.relreplident = 'f', coalesce(a.key, ARRAY[]::text[]), a.generated, a.filled_in
+  c.relreplident = 'f', coalesce(a.key, ARRAY[]::text[]), a.generated, a.filled_in,
+  c.relpersistence = 'u'
 FROM pg_publication p
 CROSS JOIN pg_get_publication_tables(p.pubname::text) t
 JOIN pg_class root ON root.oid = t.relid
@@ -54,6 +55,7 @@ class _Identity:
     """A generated column that is in the identity and is not sent."""
     filled_in: str | None
     """A column that was added with a default, which older rows do not store."""
+    is_unlogged: bool
 
 
 @dataclass
@@ -83,7 +85,13 @@ async def find_problems(link: Link, publication: str) -> Problems:
     problems, version = Problems(), version_of(link)
     for oid, table in tables.items():
         root = tables[table.root]
-        if table.needed and table.stores_rows and (problem := _failing_writes(table, version)):
+        if table.is_unlogged and table.stores_rows:
+            problems.doubts[oid] = (
+                f"the partition {table.name} is unlogged, so the server sends none of its "
+                f"changes. Run ALTER TABLE {table.name} SET LOGGED, and see that its rows are "
+                "loaded again"
+            )
+        elif table.needed and table.stores_rows and (problem := _failing_writes(table, version)):
             problems.failing_writes[oid] = problem
         elif problem := _partial_key(table):
             (problems.wrong_events if table.needed else problems.doubts)[oid] = problem

@@ -24,8 +24,8 @@ from .._catalog.tables import PublishedTable
 from .._source.connection import CLEANUP_TIMEOUT, ReplicationConnection, close
 from .._source.options import Config
 from .._source.outage import Outage
-from .._tracking import installation as tracking
 from .._tracking.announcements import arrival, departure
+from .._tracking.tracking import Tracking
 from .._wire.connect import Connector
 from .giving_way import giving_way
 from .ledger import Ledger
@@ -36,13 +36,19 @@ from .snapshot import Snapshot, StartOver, first_load_slot
 
 class Loader:
     def __init__(
-        self, config: Config, buffer: EventBuffer, outage: Outage, observers: Observers
+        self,
+        config: Config,
+        buffer: EventBuffer,
+        outage: Outage,
+        observers: Observers,
+        tracking: Tracking,
     ) -> None:
         self.ledger = Ledger(buffer.acks.hold)
         self.progress = Progress(config.slot, observers)
         self._config = config
         self._buffer = buffer
         self._outage = outage
+        self._tracking = tracking
         self._backoff = Backoff(0.05, 0.2)
         # A first load that has been read to its end, and whose slot is not created yet.
         self._awaiting_slot: Snapshot | None = None
@@ -59,9 +65,11 @@ class Loader:
             raise slots.in_use(name, rival.status.active_pid)
         try:
             async with giving_way(connection, self._config):
-                snapshot = await Snapshot.take(connection, self._config, temporary)
+                snapshot = await Snapshot.take(connection, self._config, self._tracking, temporary)
                 if await slots.find(connection.link, name):  # Another loader has just finished.
                     raise StartOver
+                if self._config.schema_changes:
+                    await self._tracking.begin(snapshot.link, snapshot.lsn)
                 departed = await self._departures(snapshot) if again else []
                 on_start()
                 for event in departed:
@@ -101,10 +109,12 @@ class Loader:
                 await publications.published(connection.link, config.publication)
             )
             async with giving_way(connection, config):
-                snapshot = await Snapshot.take(connection, config, slot, wanted)
+                snapshot = await Snapshot.take(connection, config, self._tracking, slot, wanted)
                 if not config.schema_changes:  # Otherwise an event says that a table has gone.
                     ledger.require({table.oid for table in snapshot.tables})
                 await read_to(snapshot.lsn)
+                if snapshot.shapes is not None and not self._tracking.agrees(snapshot.shapes):
+                    raise StartOver
                 if snapshot.tables or ledger.is_awaited:
                     await self._deliver(snapshot, wanted)
                 else:
@@ -127,7 +137,7 @@ class Loader:
         if not self._config.schema_changes:
             return []
         present = {table.name for table in snapshot.tables}
-        departed = await tracking.departures(snapshot.link, self._config.publication)
+        departed = await self._tracking.departures(snapshot.link)
         return [departure(name) for name in departed if name not in present]
 
     async def _deliver(self, snapshot: Snapshot, wanted: set[int], *, first: bool = False) -> None:

@@ -29,8 +29,8 @@ from .._catalog.tables import PublishedTable
 from .._source.connection import ReplicationConnection, ordinary_link
 from .._source.options import Config
 from .._sql.names import quote
-from .._tracking import installation as tracking
 from .._tracking.tracker import EVERY_TABLE
+from .._tracking.tracking import Shapes, Tracking
 from .._wire.link import Link, check
 from .rows import take_lines
 
@@ -73,6 +73,8 @@ class Snapshot:
     slot: str
     lsn: int
     tables: list[PublishedTable] = field(repr=False)
+    shapes: Shapes | None = field(repr=False)
+    """Under `schema_changes`, the tables as the consumer must have been told of them."""
     # The table whose rows are coming, and its name in the query until one of them has come.
     _copying: tuple[PublishedTable, str | None] | None = field(default=None, init=False)
 
@@ -85,6 +87,7 @@ class Snapshot:
         cls,
         connection: ReplicationConnection,
         config: Config,
+        tracking: Tracking,
         slot: str,
         only: Collection[int] | None = None,
     ) -> "Snapshot":
@@ -95,16 +98,14 @@ class Snapshot:
         announced = None
         if config.schema_changes:
             async with ordinary_link(config.control) as control:
-                if not await tracking.catch_up(control, only):
-                    raise StartOver
-                if (announced := await tracking.last_announced(control, only)) is None:
+                if (announced := await tracking.catch_up(control, only)) is None:
                     raise StartOver
         wanted = await tables.describe(link, config.publication, only)
         await query(link, "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
         create = f"CREATE_REPLICATION_SLOT {quote(slot)} TEMPORARY LOGICAL pgoutput"
         with slots.explaining_limit():
             [(_, lsn, _, _)] = await query(link, f"{create} USE_SNAPSHOT")
-        snapshot = cls(connection, slot, int(LSN(lsn)), wanted)
+        snapshot = cls(connection, slot, int(LSN(lsn)), wanted, announced)
         with explaining_errors():
             for table in wanted:
                 await snapshot._lock(table)
@@ -117,7 +118,7 @@ class Snapshot:
             raise StartOver from None
         # The rows must come in the shape that the consumer was last told of. And the snapshot has
         # waited only for writers older than itself, who may still use a renamed enum label.
-        if config.schema_changes and await tracking.last_announced(link, only) != announced:
+        if config.schema_changes and await tracking.look(link, only) != announced:
             raise StartOver
         return snapshot
 

@@ -14,7 +14,7 @@ Invariants:
 
 import math
 import struct
-from collections.abc import Sized
+from collections.abc import Awaitable, Callable, Sized
 from typing import Protocol
 
 from ...cdc import DecodeError, Event, Op
@@ -64,8 +64,8 @@ class Sequencer:
         """The furthest LSN that the server has mentioned."""
         self.paused_on: bytes | None = None
         """The frame that reached the LSN given to `pause_at`. Feed no more until `resume`."""
-        self.question: Described | None = None
-        """Set if the pause is instead for this table to be looked up in the catalog."""
+        self.question: Described | Callable[[], Awaitable[None]] | None = None
+        """Set if the pause is instead for a table to be looked up, or for this to be awaited."""
         self._facts = facts
         self._limit: float = math.inf
         self._reply_wanted = False

@@ -14,7 +14,7 @@ import psycopg
 import trio
 
 from ..._api.errors import Error
-from ...cdc import Op, PublicationWarning
+from ...cdc import Op
 from ...cdc._checkpoint import NO_HOLD
 from ...cdc._event import new_mark
 from ...cdc._position import NOWHERE
@@ -24,18 +24,13 @@ from .._pgoutput.sequencer import Sequencer
 from .._source.connection import ReplicationConnection, close, ordinary_link
 from .._source.history import History
 from .._sql.names import quote
-from .._tracking import installation as tracking
-from .._tracking.announcements import Installation
 from .._tracking.tracker import Tracker
+from .._tracking.tracking import forget_slot
+from .crashes import LAST_RECOVERY, CrashJudge
 from .parts import Parts
 from .plan import Create, Load, Memory, Plan, Refuse, Resume, make_plan
 from .pump import Pump
 from .reconnector import Reconnector
-
-_UNREADABLE = (
-    "the slot has changes to tables from before schema tracking was installed again, and they "
-    "cannot be verified. To be sure of a copy, drop the slot and load again with snapshot=True"
-)
 
 
 class Follower:
@@ -49,6 +44,7 @@ class Follower:
         self._reconnector = reconnector
         self._connection: ReplicationConnection | None = None
         self._history: History | None = None
+        self._crashes = CrashJudge(parts.config.slot)
         self._had_slot = False
         self._slot_lsn = 0  # Where the slot was last seen to be.
 
@@ -62,14 +58,16 @@ class Follower:
         self._connection = connection = await ReplicationConnection.open(config.source, config.slot)
         self._reconnector.server_answered()
         with connection.expecting_answers():
-            installation = None
+            [(recovery,)] = await query(connection.link, LAST_RECOVERY)
+            self._crashes.connected(recovery)
             if config.schema_changes:
-                installation = await tracking.find(connection.link)
+                installation = await self._parts.tracking.find(connection.link)
                 history = replace(connection.history, tracking=installation.id)
                 self._connection = connection = replace(connection, history=history)
             plan = await self._ask_for_plan(connection)
             await self._check_server(connection)
         if isinstance(plan, Create):
+            await forget_slot(connection.link, config, config.slot)
             await slots.create(connection.link, config.slot, failover=config.failover)
             with connection.expecting_answers():
                 plan = await self._ask_for_plan(connection)
@@ -78,7 +76,7 @@ class Follower:
                 loader = self._parts.loader
                 self._had_slot = await loader.load_first(connection, self._load_began, again=again)
             case Resume():
-                await self._stream(connection, plan, installation)
+                await self._stream(connection, plan)
             case Refuse(error):
                 raise error
 
@@ -114,9 +112,7 @@ class Follower:
         self.began_with_load = True
         self._reconnector.link_works()
 
-    async def _stream(
-        self, connection: ReplicationConnection, plan: Resume, installation: Installation | None
-    ) -> None:
+    async def _stream(self, connection: ReplicationConnection, plan: Resume) -> None:
         parts, ledger = self._parts, self._parts.loader.ledger
         request, is_first = parts.request, not self._has_started
         if is_first:
@@ -127,31 +123,33 @@ class Follower:
                 command = f"ALTER_REPLICATION_SLOT {quote(parts.config.slot)} (FAILOVER true)"
                 await query(connection.link, command)
         ledger.rewind()
-        pump = Pump(connection, self._new_sequencer(plan, connection.codec, installation), parts)
-        await pump.start(min(ledger.replay_from or plan.at[0], plan.at[0]))
+        start = min(ledger.replay_from or plan.at[0], plan.at[0])
+        if parts.config.schema_changes:
+            await parts.tracking.resume(start, plan.at[0])
+        pump = Pump(connection, self._new_sequencer(plan, connection.codec), parts)
+        self._crashes.streaming(connection.history.end, trio.current_time())
+        await pump.start(start)
         self.pump, self._had_slot = pump, True
         if is_first and request.heartbeats and request.after == NOWHERE:
             parts.buffer.put([new_mark(Op.HEARTBEAT, plan.at[0])])
         self._reconnector.link_works()
         await pump.run()
 
-    def _new_sequencer(
-        self, plan: Resume, codec: str, installation: Installation | None
-    ) -> Sequencer:
+    def _new_sequencer(self, plan: Resume, codec: str) -> Sequencer:
         parts, config, ledger = self._parts, self._parts.config, self._parts.loader.ledger
         typed, messages, facts = config.typed, config.messages, parts.lookups.facts
-        if installation is None:
+        if not config.schema_changes:
             return Sequencer(
                 plan.at, typed=typed, messages=messages, codec=codec, facts=facts, screen=ledger
             )
         return Tracker(
             plan.at,
             ledger=ledger,
-            installation=installation,
+            tracking=parts.tracking,
             publication=config.publication,
             on_change=parts.on_schema_change,
-            on_unreadable=lambda: parts.observers.warn(PublicationWarning(_UNREADABLE)),
             typed=typed,
+            fills=False,
             messages=messages,
             codec=codec,
             facts=facts,
@@ -190,6 +188,7 @@ class Follower:
 
     async def hang_up(self) -> None:
         self.note_progress()
+        self._crashes.link_lost(self.received, trio.current_time())
         if self.pump is not None:
             self.pump.note_progress()
         connection, self._connection, self.pump = self._connection, None, None

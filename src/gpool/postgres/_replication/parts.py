@@ -8,6 +8,7 @@ from ...cdc._buffer import EventBuffer
 from .._loading.loader import Loader
 from .._source.options import Config, Request
 from .._source.outage import Outage
+from .._tracking.tracking import Tracking
 from .lookups import Lookups
 
 
@@ -21,6 +22,8 @@ class Parts:
     outage: Outage
     lookups: Lookups
     loader: Loader
+    tracking: Tracking
+    """Used only under `schema_changes`."""
 
     @classmethod
     def assemble(
@@ -31,5 +34,9 @@ class Parts:
         on_schema_change: Callable[[], None],
     ) -> "Parts":
         buffer, outage = EventBuffer(config.buffer), Outage(config.reconnect_timeout)
-        lookups, loader = Lookups(config, observers), Loader(config, buffer, outage, observers)
-        return cls(config, request, observers, on_schema_change, buffer, outage, lookups, loader)
+        tracking = Tracking(config, observers.warn, lambda: buffer.acks.confirmable)
+        lookups = Lookups(config, observers)
+        loader = Loader(config, buffer, outage, observers, tracking)
+        return cls(
+            config, request, observers, on_schema_change, buffer, outage, lookups, loader, tracking
+        )

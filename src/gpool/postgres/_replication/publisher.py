@@ -14,13 +14,13 @@ import trio
 from psycopg import errors
 
 from ..._api.errors import CommitUnknownError
-from ...cdc import PublicationWarning, ReplicaIdentityError
+from ...cdc import PublicationWarning, ReplicaIdentityError, ServerConfigError
 from .._catalog import identity, publications
 from .._source.connection import CLEANUP_TIMEOUT, is_transient
 from .._source.options import Config
 from .._sql import oneshot
 from .._sql.names import TableName
-from .._tracking import installation as tracking
+from .._tracking import installation, tracking, version_1
 from .._wire.link import Link
 
 Args = TypeVarTuple("Args")
@@ -28,6 +28,12 @@ Args = TypeVarTuple("Args")
 # A change reads the publication and then alters it. This lock keeps other subscribers, in any
 # process, from coming in between.
 _TAKE_TURNS = "SELECT pg_advisory_xact_lock(hashtext('gpool publication'), hashtext($1))"
+
+_OLD_TRIGGERS = (
+    "this database has version 1 of schema tracking, which can break backups and other "
+    "replication. Once every subscriber runs this gpool, have a superuser run the SQL from "
+    "gpool.postgres.schema_tracking_sql(), which upgrades it"
+)
 
 
 class Publisher:
@@ -43,7 +49,7 @@ class Publisher:
         self._turn = trio.Lock()  # So that the last list read is the last list kept.
         # Each listed name, with the OID of the published table that it last stood for.
         self._listed: dict[TableName, int | None] = dict.fromkeys(config.tables)
-        self._departed: set[TableName] = set()  # Listed names whose going was announced.
+        self._departed: set[TableName] = set()  # Listed names that were once published.
         self._complaints: set[str] = set()
 
     async def enter(self) -> None:
@@ -56,9 +62,10 @@ class Publisher:
             warnings.warn(message, PublicationWarning, stacklevel=2)
 
     async def _start_tracking(self, link: Link) -> None:
-        await tracking.install(link)
-        await tracking.catch_up(link, None)
-        gone = await tracking.departures(link, self._config.publication)
+        if await installation.install(link) == 1:
+            warnings.warn(_OLD_TRIGGERS, PublicationWarning, stacklevel=2)
+            await version_1.catch_up(link, None)
+        gone = await tracking.past_names(link, self._config.publication)
         names = {TableName(each, table) for schema, table in gone for each in (schema, None)}
         self._departed = names.intersection(self._listed)
 
@@ -94,9 +101,17 @@ class Publisher:
             removed = set(before.names.values()).difference(after.names.values())
             self._listed = {k: oid for k, oid in self._listed.items() if oid not in removed}
             self.published = after
+            await self._note_names(link)
 
         async with self._turn:
             await self._call(in_transaction)
+
+    async def _note_names(self, link: Link) -> None:
+        """Leave word of the published names, so that a later run can tell one from a typo."""
+        if self._config.schema_changes:
+            names = [(str(table.schema), table.name) for table in self.published.names]
+            with suppress(psycopg.Error, ServerConfigError):  # A stream notes them too.
+                await tracking.note_names(link, self._config.publication, names)
 
     def list_tables(self, tables: Iterable[TableName]) -> None:
         """Note tables that the program has just published."""
@@ -108,19 +123,13 @@ class Publisher:
     def needs_watching(self) -> bool:
         return bool(self._listed or self._config.schemas or self._config.schema_changes)
 
-    async def check(self) -> tuple[list[str], bool]:
+    async def check(self) -> list[str]:
         """Look for what has changed behind the stream's back, and mend what the options allow.
 
-        Returns the warnings that have not been given yet, and whether tracking still works.
+        Returns the warnings that have not been given yet.
         """
-
-        async def look(link: Link) -> tuple[list[str], bool]:
-            if self._config.schema_changes and not await tracking.is_intact(link):
-                return [], False
-            return await self._inspect(link, entering=False), True
-
-        found: tuple[list[str], bool] = await self._call(look)
-        return found
+        messages: list[str] = await self._call(lambda link: self._inspect(link, entering=False))
+        return messages
 
     async def _inspect(self, link: Link, *, entering: bool) -> list[str]:
         config, earlier = self._config, self.published
@@ -139,8 +148,6 @@ class Publisher:
         messages += [self._not_published(f"the schema {each}", "schemas") for each in lacking]
         if not entering:  # Then `subscribe` refuses these.
             messages += problems.wrong_events.values()
-            if config.schema_changes and (new := oids.difference(earlier.names.values())):
-                await tracking.catch_up(link, new)  # EXPLAIN ANALYZE can create a table unseen.
         for table, each in related.items():
             if message := await self._check_listed(table, each, oids):
                 messages.append(message)

@@ -119,8 +119,10 @@ class Pump:
         return self.sequencer.is_at_rest and not self._buffer.acks.latest[1]
 
     async def _resume(self) -> None:
-        if (table := self.sequencer.question) is not None:
-            await self._lookups.answer(table, self.sequencer.received)
+        if callable(question := self.sequencer.question):
+            await question()
+        elif question is not None:
+            await self._lookups.answer(question, self.sequencer.received)
         await self._wait_for_room()
         self.sequencer.resume()
         self._deliver()

@@ -21,7 +21,7 @@ from .._source.connection import ordinary_link
 from .._source.options import Config, Request, read_options, read_request, slot_name, table_names
 from .._sql.names import Table, TableName, check_name
 from .._sql.oneshot import fetch
-from .._tracking.announcements import tracking_missing
+from .._tracking.tracking import Tracking, forget_slot
 from .._wire.connect import ConnectError, Connector
 from .._wire.link import Link
 from .parts import Parts
@@ -119,7 +119,8 @@ class Subscriber(cdc.Subscriber):
                 # Under wal_level=minimal, a replication link is refused before it can ask.
                 await self._call(self._config.source, require_logical)  # noqa: ASYNC120
                 raise
-            self._background.start_soon(self._watch, watch, producer)
+            await watch.look_for_generated_columns()
+            self._background.start_soon(self._watch, watch, parts.tracking, producer)
             if request.snapshot and not (producer.began_with_load or self._config.schema_changes):
                 self._warn_of_unloaded_tables()
             self._publisher.added_on_entering.clear()
@@ -127,10 +128,9 @@ class Subscriber(cdc.Subscriber):
         finally:
             await producer.close()  # noqa: ASYNC102 - shields itself
 
-    async def _watch(self, watch: Watch, producer: Producer) -> None:
+    async def _watch(self, watch: Watch, tracking: Tracking, producer: Producer) -> None:
         async def run() -> None:
-            await watch.run()
-            producer.buffer.fail(tracking_missing())
+            producer.buffer.fail(await watch.run(tracking))
 
         async with open_background() as background:
             background.start_soon(run)
@@ -224,6 +224,7 @@ class Subscriber(cdc.Subscriber):
                 return
             if name == self._config.slot:  # A slot older than its publication cannot be read.
                 await publications.require(link, self._config.publication)
+            await forget_slot(link, self._config, name)
             await slots.create(link, name, failover=self._config.failover)
 
         await self._call(self._config.source, create, slot_name(name))

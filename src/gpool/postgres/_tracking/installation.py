@@ -1,39 +1,44 @@
-"""Installing, finding and calling the event triggers in `tracking.sql`."""
+"""Installing, upgrading, finding and removing the objects in `sql/`."""
 
-from collections.abc import Collection
 from importlib.resources import files
 
 from psycopg import errors
 
 from ...cdc import LSN, ServerConfigError
-from .._catalog.queries import array, query, require_version
+from .._catalog.queries import query, require_version
 from .._wire.link import Link
-from .announcements import Installation, tracking_missing
+from .announcements import Installation
 
-# The schema and all in it must belong to a superuser, or to whoever was allowed to make the
-# triggers. Hosted servers allow that to a role which is not a superuser. A copy that was restored
-# without its data has no secret.
-_IS_INTACT = """(
-  SELECT count(*) = 4 AND NOT EXISTS (
+# The version that is installed and whole, or NULL. The schema and all in it must belong to a
+# superuser, or to whoever was allowed to make the triggers. Hosted servers allow that to a role
+# which is not a superuser. A copy that was restored without its data has no secret.
+_INTACT_VERSION = """(
+  SELECT min(v.version)
+  FROM pg_catalog.pg_event_trigger e JOIN pg_catalog.pg_proc f ON f.oid = e.evtfoid
+  JOIN pg_catalog.pg_namespace s ON s.oid = f.pronamespace
+  JOIN (VALUES (1, 4, 1), (2, 3, 3)) v(version, triggers, views) ON
+    pg_catalog.obj_description(s.oid, 'pg_namespace')
+      = 'gpool schema tracking, version ' || v.version
+  WHERE s.nspname = 'gpool_tracking' AND e.evtenabled = 'A' AND v.views = (
+    SELECT count(*) FROM pg_catalog.pg_class WHERE relnamespace = s.oid AND relispopulated
+      AND relname IN ('installation', 'memories', 'names'))
+  HAVING count(*) = min(v.triggers) AND NOT EXISTS (
     SELECT FROM pg_catalog.pg_namespace n, pg_catalog.pg_roles r
     WHERE n.nspname = 'gpool_tracking' AND NOT r.rolsuper AND r.oid <> min(e.evtowner)
       AND r.oid IN (SELECT n.nspowner
         UNION SELECT proowner FROM pg_catalog.pg_proc WHERE pronamespace = n.oid
-        UNION SELECT relowner FROM pg_catalog.pg_class WHERE relnamespace = n.oid))
-  FROM pg_catalog.pg_event_trigger e JOIN pg_catalog.pg_proc f ON f.oid = e.evtfoid
-  JOIN pg_catalog.pg_namespace s ON s.oid = f.pronamespace
-  WHERE s.nspname = 'gpool_tracking' AND e.evtenabled = 'A'
-    AND EXISTS (SELECT FROM pg_catalog.pg_class
-      WHERE relname = 'installation' AND relnamespace = s.oid AND relispopulated)
-    AND pg_catalog.obj_description(s.oid, 'pg_namespace') = 'gpool schema tracking, version 1')"""
+        UNION SELECT relowner FROM pg_catalog.pg_class WHERE relnamespace = n.oid)))"""
 
 # A single statement, so that it is all or nothing however it is run.
 _FRAME = """\
 DO $frame$
 DECLARE
   path text := pg_catalog.current_setting('search_path');
+  patience text := pg_catalog.current_setting('lock_timeout');
   existing record;
-  intact bool;
+  intact int;
+  baseline jsonb;
+  past_names jsonb;
 BEGIN
 PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
 PERFORM pg_advisory_xact_lock(hashtext('gpool tracking'), 0);
@@ -58,21 +63,30 @@ DROP EVENT TRIGGER IF EXISTS gpool_tracking_start;
 DROP SCHEMA IF EXISTS gpool_tracking CASCADE;"""
 
 _INSTALL = """\
-IF NOT intact THEN
-IF existing.rolname IS NOT NULL THEN
-  IF existing.version IS DISTINCT FROM 'gpool schema tracking, version 1' THEN
-    RAISE duplicate_schema USING MESSAGE = format(
-      'the schema gpool_tracking is not version 1 of gpool''s, but %L: upgrade gpool, or remove it',
-      existing.version);
-  END IF;
+IF intact IS DISTINCT FROM 2 THEN
+IF intact = 1 THEN
+{leave_version_1}
+ELSE
+  IF existing.rolname IS NOT NULL THEN
+    IF coalesce(existing.version, '') !~ '^gpool schema tracking, version [12]$' THEN
+      RAISE duplicate_schema USING MESSAGE = format(
+        'the schema gpool_tracking is not one that this gpool knows, but %L: upgrade gpool, '
+        'or remove it', existing.version);
+    END IF;
 {drop}
+  END IF;
+EXECUTE $script$
+{key}$script$;
 END IF;
 EXECUTE $script$
 {script}$script$;
+IF intact = 1 THEN
+{enter_version_2}
+END IF;
 END IF;"""
 
 _REMOVE = f"""\
-IF intact THEN
+IF intact IS NOT NULL THEN
   PERFORM gpool_tracking.emit(jsonb_build_object('removed', true));
 END IF;
 {_DROP}"""
@@ -82,28 +96,40 @@ def schema_tracking_sql(*, remove: bool = False) -> str:
     """Return the SQL that installs what `schema_changes=True` needs, or with `remove`, undoes it.
 
     It is one statement, for a superuser to run in the source database. Running it again does
-    no harm.
+    no harm. It upgrades version 1 to version 2, and `remove` removes either.
     """
-    script = _read("tracking.sql").replace("-- include describing.sql\n", _read("describing.sql"))
-    body = _REMOVE if remove else _INSTALL.format(drop=_DROP, script=script)
-    return _FRAME.format(intact=_IS_INTACT, body=body)
+    if remove:
+        return _FRAME.format(intact=_INTACT_VERSION, body=_REMOVE)
+    body = _INSTALL.format(
+        drop=_DROP,
+        key=_read("key"),
+        script="\n".join(map(_read, ["describing", "triggers", "subscribing", "finishing"])),
+        leave_version_1=_read("leaving_version_1"),
+        enter_version_2=_read("entering_version_2"),
+    )
+    return _FRAME.format(intact=_INTACT_VERSION, body=body)
 
 
 def _read(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return files(__package__).joinpath("sql", f"{name}.sql").read_text(encoding="utf-8")
 
 
-async def is_intact(link: Link) -> bool:
-    [(intact,)] = await query(link, f"SELECT {_IS_INTACT}")
-    return bool(intact)
+async def intact_version(link: Link) -> int | None:
+    [(version,)] = await query(link, f"SELECT {_INTACT_VERSION}")
+    return version and int(version)
 
 
-async def install(link: Link) -> None:
+async def install(link: Link) -> int:
+    """Install the triggers if they are missing, and return their version. This never upgrades."""
     require_version(link, 14, "change data capture")
-    if await is_intact(link):
-        return
+    if version := await intact_version(link):
+        return version
+    # The lock keeps an older gpool from installing version 1 after this look and before the script.
+    begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    await query(link, f"{begin}; SELECT pg_advisory_xact_lock(hashtext('gpool tracking'), 0)")
+    version = await intact_version(link)
     try:
-        await query(link, f"BEGIN ISOLATION LEVEL READ COMMITTED; {schema_tracking_sql()} COMMIT")
+        await query(link, "COMMIT" if version else f"{schema_tracking_sql()} COMMIT")
     except (errors.InsufficientPrivilege, errors.ReadOnlySqlTransaction) as error:
         raise ServerConfigError(
             f"schema_changes=True needs event triggers, and cannot install them: "
@@ -112,51 +138,13 @@ async def install(link: Link) -> None:
         ) from error
     except errors.DuplicateSchema as error:
         raise ServerConfigError(str(error.diag.message_primary)) from error
+    return version or 2
 
 
-async def find(link: Link) -> Installation:
-    if not await is_intact(link):
-        raise tracking_missing()
+async def read_secret(link: Link) -> Installation | None:
+    """Return `None` if the link's role may not read it."""
     for inner_key, outer_key, number, lsn in await query(
         link, "SELECT * FROM gpool_tracking.secret()"
     ):
         return Installation(inner_key, outer_key, number, LSN(lsn))
-    raise ServerConfigError(
-        "this role may not read the secret of schema tracking. Give it REPLICATION, or run "
-        "GRANT SELECT ON gpool_tracking.installation TO it"
-    )
-
-
-def _oids(oids: Collection[int] | None) -> str:
-    return "NULL" if oids is None else f"'{array(oids)}'"
-
-
-async def catch_up(link: Link, oids: Collection[int] | None) -> bool:
-    """Announce what the triggers missed of these tables, or of all. Say whether that worked."""
-    call = f"SELECT gpool_tracking.catch_up({_oids(oids)})"
-    try:
-        await query(link, f"BEGIN ISOLATION LEVEL READ COMMITTED; {call}; COMMIT")
-    except (errors.LockNotAvailable, errors.DeadlockDetected, errors.UniqueViolation):
-        # A migration is under way.
-        await query(link, "ROLLBACK")
-        return False
-    except errors.ReadOnlySqlTransaction as error:
-        raise ServerConfigError(
-            "schema_changes=True must write to the primary: point control_conninfo at it"
-        ) from error
-    return True
-
-
-async def last_announced(link: Link, oids: Collection[int] | None) -> int | None:
-    """Return a number that changes with each announcement of these tables.
-
-    It is `None` if, in the link's snapshot, one of them is not as it was last announced.
-    """
-    [(number,)] = await query(link, f"SELECT gpool_tracking.last_announced({_oids(oids)})")
-    return None if number is None else int(number)
-
-
-async def departures(link: Link, publication: str) -> list[tuple[str, str]]:
-    """Return the names that have ever left the publication."""
-    sql = "SELECT schema_name, table_name FROM gpool_tracking.departures WHERE publication = {}"
-    return sorted((schema, table) for schema, table in await query(link, sql, publication))
+    return None
