@@ -2,12 +2,14 @@
 
 import json
 import uuid
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import trio
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 
 import gpool.relay
+from gpool.relay import SinkRecord
 
 from ..support.nats import messages, with_jetstream
 
@@ -22,11 +24,28 @@ class Seen(NamedTuple):
 
     @property
     def op(self):
-        return self.value["op"] if self.value else "tombstone"
+        if self.value is None:
+            return "tombstone"
+        return self.value.get("op") if isinstance(self.value, dict) else None
 
 
 def _parse(data):
     return json.loads(data) if data else None
+
+
+def _parse_headers(pairs):
+    """Debezium's are JSON, and those of transforms are text. The broker's are left out."""
+    return {
+        name: _parse(text) if name.startswith("__") else text
+        for name, text in pairs
+        if not name.startswith(("Nats-", "Gpool-"))
+    }
+
+
+def numbered(broker, ids):
+    """Return what a sink's `write` takes: an insert into `items` for each id, with its progress."""
+    topic, value = f"{broker.prefix}.public.items", b'{"op":"c"}'
+    return [(SinkRecord(topic, b'{"id":%d}' % id, value, "items"), f"after {id}") for id in ids]
 
 
 class Broker:
@@ -70,8 +89,8 @@ class JetStream(Broker):
     def _seen(self, message):
         headers = message.headers or {}
         topic = message.subject.removeprefix(f"{self.prefix}.")
-        moves = {name: _parse(text) for name, text in headers.items() if name.startswith("__")}
-        return Seen(topic, _parse(headers.get("Gpool-Key")), _parse(message.data), moves)
+        key, value = _parse(headers.get("Gpool-Key")), _parse(message.data)
+        return Seen(topic, key, value, _parse_headers(headers.items()))
 
 
 class Kafka(Broker):
@@ -82,9 +101,15 @@ class Kafka(Broker):
     def open(self, **config):
         return gpool.relay.open_kafka(self.config | config)
 
-    def _consumer(self):
+    def _consumer(self, config=None):
         own = {"group.id": "test", "enable.partition.eof": True, "enable.auto.commit": False}
-        return Consumer(self.config | own | {"fetch.wait.max.ms": 5})
+        return Consumer(self.config | own | {"fetch.wait.max.ms": 5} | (config or {}))
+
+    def end_of(self, topic, isolation="read_uncommitted"):
+        """Return the offset up to which a topic's first partition can be read."""
+        with closing(self._consumer({"isolation.level": isolation})) as consumer:
+            partition = TopicPartition(f"{self.prefix}.{topic}", 0)
+            return consumer.get_watermark_offsets(partition, timeout=20)[1]
 
     @property
     def partitions(self):
@@ -118,6 +143,6 @@ class Kafka(Broker):
 
     def _seen(self, message):
         topic = message.topic().removeprefix(f"{self.prefix}.")
-        headers = {name: _parse(value) for name, value in message.headers() or ()}
+        headers = _parse_headers((name, text.decode()) for name, text in message.headers() or ())
         key, value = _parse(message.key()), _parse(message.value())
         return Seen(topic, key, value, headers, message.partition())

@@ -1,4 +1,7 @@
-"""GPOOL_TEST_KAFKA names a real Kafka broker, to use in place of the mock where a test can."""
+"""GPOOL_TEST_KAFKA puts a real Kafka broker in the mock's place, wherever a test can use one.
+
+It is `host:port`, or `own` for a broker that the tests start, as `make test-kafka` has them do.
+"""
 
 import os
 from contextlib import ExitStack
@@ -9,6 +12,14 @@ from ..support.kafka import run_mock_kafka
 from ..support.nats import run_nats
 from .brokers import JetStream, Kafka
 from .helpers import Source
+from .shared_kafka import run_shared_kafka
+
+# These need Java or Go, which `make test` does not.
+collect_ignore = []
+if os.environ.get("GPOOL_TEST_KAFKA") != "own":
+    collect_ignore.append("java")
+if not os.environ.get("GPOOL_NATS_SERVER"):
+    collect_ignore.append("atomic")
 
 
 @pytest.fixture
@@ -34,9 +45,18 @@ def mock():
         yield mock
 
 
+@pytest.fixture(scope="session")
+def real_kafka(tmp_path_factory):
+    with run_shared_kafka(tmp_path_factory.mktemp("kafka")) as shared:
+        yield shared
+
+
 @pytest.fixture
 def kafka(request):
-    return Kafka(os.environ.get("GPOOL_TEST_KAFKA") or request.getfixturevalue("mock").servers)
+    servers = os.environ.get("GPOOL_TEST_KAFKA")
+    if servers == "own":
+        servers = request.getfixturevalue("real_kafka").cluster.servers
+    return Kafka(servers or request.getfixturevalue("mock").servers)
 
 
 @pytest.fixture(params=["jetstream", "kafka"])

@@ -16,8 +16,9 @@ PRINTED = {
 
 
 @pytest.mark.parametrize("sink", ["jetstream", "kafka"])
-def test_each_example_prints_a_load_and_each_kind_of_change(sink, nats_url):
-    servers = {"NATS_URL": nats_url, "KAFKA_SERVERS": os.environ.get("GPOOL_TEST_KAFKA", "")}
+def test_each_example_prints_a_load_and_each_kind_of_change(sink, nats_url, kafka):
+    real = kafka.config["bootstrap.servers"] if "GPOOL_TEST_KAFKA" in os.environ else ""
+    servers = {"NATS_URL": nats_url, "KAFKA_SERVERS": real}
     command = [sys.executable, "-W", "error", EXAMPLES / f"relay_{sink}.py"]
     done = subprocess.run(command, env=os.environ | servers, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -5,6 +5,7 @@ come before any record is stored wherever they can.
 """
 
 import socket
+from traceback import format_exception
 
 import pytest
 import trio
@@ -12,23 +13,18 @@ from confluent_kafka import KafkaError
 
 import gpool
 from gpool.cdc import PositionLostError
-from gpool.relay import BrokerError, FencedError, RecordTooLargeError, _kafka_client
+from gpool.relay import BrokerError, FencedError, RecordTooLargeError, _kafka_calls, _kafka_client
 from gpool.relay._sink import SinkRecord
 
 from ..support.kafka import ADD_PARTITIONS_TO_TXN, END_TXN, INIT_PRODUCER_ID, PRODUCE
 from ..support.waiting import until
-from .brokers import Kafka
+from .brokers import Kafka, numbered
 from .helpers import inserted, relay, relaying
 
 
 @pytest.fixture
 def broker(mock):
     return Kafka(mock.servers)
-
-
-def numbered(broker, ids):
-    topic, value = f"{broker.prefix}.public.items", b'{"op":"c"}'
-    return [(SinkRecord(topic, b'{"id":%d}' % id, value, "items"), "") for id in ids]
 
 
 @pytest.mark.parametrize(
@@ -97,8 +93,9 @@ async def test_marks_get_a_key_in_a_topic_that_takes_nothing_without_one(broker,
 
 
 async def test_it_waits_out_an_outage_longer_than_a_transaction_may_last(
-    source, broker, mock, caplog
+    source, broker, mock, caplog, monkeypatch
 ):
+    monkeypatch.setattr(_kafka_calls.Patience, "FIRST", 0.5)
     config = {"transaction.timeout.ms": 1000, "reconnect.backoff.max.ms": 100}
     async with relaying(source, broker, sink=config):
         mock.stop()
@@ -111,7 +108,7 @@ async def test_it_waits_out_an_outage_longer_than_a_transaction_may_last(
 
 
 async def test_cancelling_does_not_wait_for_a_silent_broker(source, broker, mock, monkeypatch):
-    monkeypatch.setattr(_kafka_client, "_PATIENCE", 600)
+    monkeypatch.setattr(_kafka_calls.Patience, "FIRST", 600)
     commits, commit = [], _kafka_client.KafkaClient.commit
     with trio.fail_after(40):
         async with trio.open_nursery() as nursery:
@@ -158,6 +155,36 @@ async def test_keys_go_where_java_puts_them(broker):
             await sink.write([(SinkRecord(topic, key, None, ""), "")], "")
             written = [place for place in sink._client._committed if place[0] == topic]
             assert written == [(topic, (value & 0x7FFFFFFF) % 4)]
+
+
+async def test_a_mark_s_key_has_a_schema_if_its_value_has(broker, mock):
+    value = b'{"schema":{},"payload":{"op":"t"}}'
+    mark = SinkRecord(f"{broker.prefix}.public.items", None, value, "items", everywhere=True)
+    async with broker.open() as sink:
+        await sink.start(broker.prefix)
+        mock.fail_next(PRODUCE, KafkaError.INVALID_RECORD)
+        await sink.write([(mark, "")], "one")
+    keys = [record.key for record in await broker.records() if record.key]
+    assert keys and all(key["schema"]["type"] == "string" and key["payload"] for key in keys)
+
+
+async def test_one_broker_that_is_down_does_not_keep_it_from_a_slow_one(mock):
+    mock.slow_down(400)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        broker = Kafka(f"127.0.0.1:{unused.getsockname()[1]},{mock.servers}")
+        async with broker.open() as sink:
+            mock.slow_down(0)
+            assert await sink.start(broker.prefix) is None
+
+
+@pytest.mark.parametrize("name", ["bootstrap.servers", "metadata.broker.list"])
+@pytest.mark.parametrize("login", ["app:SECRET@{}", "SASL_SSL://app:SECRET@{}", "{};pwd=SECRET"])
+async def test_a_password_among_the_servers_is_never_shown(broker, mock, name, login, capfd):
+    with pytest.raises(gpool.InvalidConfigError, match=r"sasl\.password") as caught:
+        async with broker.open(**{name: login.format(mock.servers)}):
+            pass
+    assert "SECRET" not in "".join(format_exception(caught.value)) + capfd.readouterr().err
 
 
 async def test_a_broker_that_cannot_be_reached_is_an_error_on_opening():

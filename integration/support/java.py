@@ -40,7 +40,7 @@ def class_path(*artifacts):
             Path(folder, "pom.xml").write_text(_PROJECT.format(dependencies))
             command = ["mvn", "--batch-mode", "--quiet", _GOAL, "-Dmdep.outputFile=jars"]
             environment = {"MAVEN_OPTS": " ".join(SMALL)} | os.environ
-            subprocess.run(command, cwd=folder, env=environment, check=True)
+            subprocess.run(command, cwd=folder, env=environment, stdout=2, check=True)
             Path(folder, "jars").replace(kept)
     return kept.read_text()
 

@@ -12,23 +12,28 @@ fences a producer whose transaction has merely timed out in an outage.
 
 Invariants:
 
-- The progress is acted on only if it was read after the present producer fenced all others.
+- The progress is acted on only if it was read after the present producer fenced all others, and
+  after every transaction before it had ended.
 - A writer's first transaction copies the progress before it. A writer that finds another's record
   after its own has been replaced, and writes no more.
 """
 
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import trio
 from trio.to_thread import run_sync
 
 from .. import InvalidConfigError
+from .._util.redaction import is_more_than_hosts
 from ._errors import BrokerError
 from ._kafka_client import KafkaClient
 from ._sink import Outage, Retry, Sink, SinkRecord, fenced
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class _State(NamedTuple):
@@ -46,54 +51,58 @@ class KafkaSink:
     async def start(self, topic_prefix: str) -> str | None:
         self._prefix, self._topic = topic_prefix, f"{topic_prefix}.progress"
         self._writer, self._count = secrets.token_hex(6), 0
-        self._client.forget_offsets()
+        self._client.forget_earlier_runs()
         outage = Outage("Kafka")
         while True:
             try:
-                await self._fence_others()
-                await run_sync(self._client.partitions, self._topic, True)
-                progress = (await self._read()).progress
+                progress = (await self._take_over()).progress
                 await self._commit([], progress)
                 return progress or None
             except Retry as reason:
-                await outage.wait(reason)  # noqa: ASYNC120 - a cancellation may replace it
+                await outage.wait(self._client.topics.explain(reason))  # noqa: ASYNC120
 
     async def write(self, records: Sequence[tuple[SinkRecord, str]], progress: str) -> None:
         before, outage, in_doubt = self._count, Outage("Kafka"), False
         while self._count == before:
             try:
                 if in_doubt:
-                    await self._read_own()  # Or the next line would fence a rightful successor.
-                    await self._fence_others()
-                    self._count, in_doubt = (await self._read_own()).number, False
+                    await self._look_for_successor()  # Or the next line would fence it.
+                    self._count, in_doubt = self._own(await self._take_over()).number, False
                 else:
                     await self._commit([record for record, _ in records], progress)
             except Retry as reason:
                 in_doubt = True
-                await outage.wait(reason)  # noqa: ASYNC120 - a cancellation may replace it
+                await outage.wait(self._client.topics.explain(reason))  # noqa: ASYNC120
 
     async def check_fence(self) -> None:
         with suppress(Retry):
-            await self._read_own()
+            await self._look_for_successor()
 
-    async def _fence_others(self) -> None:
-        await run_sync(self._client.fence, f"gpool-relay-{self._prefix}")
+    async def _look_for_successor(self) -> None:
+        if (value := await run_sync(self._client.peek, self._topic)) is not None:
+            self._own(self._parse(value))
+
+    async def _take_over(self) -> _State:
+        default_id = f"gpool-relay-{self._prefix}"
+        value = await self._transact(self._client.take_over, default_id, self._topic)
+        return _State() if value is None else self._parse(value)
 
     async def _commit(self, records: list[SinkRecord], progress: str) -> None:
         state = f"gpool1 {self._writer} {self._count + 1} {progress}".encode()
+        await self._transact(self._client.commit, records, self._topic, state)
+        self._count += 1
+
+    async def _transact(self, call: Callable[[*Args], T], *args: *Args) -> T:
         try:
-            await run_sync(self._client.commit, records, self._topic, state)
+            return await run_sync(call, *args)
         except Retry:
             raise
         except BaseException:
             with trio.CancelScope(shield=True):  # It has a short timeout of its own.
                 await run_sync(self._client.abort)
             raise
-        self._count += 1
 
-    async def _read(self) -> _State:
-        if (value := await run_sync(self._client.read_last, self._topic)) is None:
-            return _State()
+    def _parse(self, value: bytes) -> _State:
         match value.decode(errors="replace").split(" ", 3):
             case ["gpool1", writer, number, progress] if number.isdecimal():
                 return _State(writer, int(number), progress)
@@ -102,8 +111,8 @@ class KafkaSink:
             "or was written by a later version of gpool"
         )
 
-    async def _read_own(self) -> _State:
-        if (state := await self._read()).writer != self._writer:
+    def _own(self, state: _State) -> _State:
+        if state.writer != self._writer:
             raise fenced(f"the Kafka topics under {self._prefix!r}")
         return state
 
@@ -113,6 +122,12 @@ def open_sink(config: Mapping[str, Any]) -> AbstractAsyncContextManager[Sink, No
         raise InvalidConfigError(
             "config must be a dict, such as {'bootstrap.servers': 'host:9092'}"
         )
+    for name in ("bootstrap.servers", "metadata.broker.list"):
+        if is_more_than_hosts(str(config.get(name, ""))):  # librdkafka would print it.
+            raise InvalidConfigError(
+                f"{name} must be only host:port, or several with commas between them. "
+                "A login goes in sasl.username and sasl.password"
+            )
     if str(config.get("partitioner", "")).endswith("random"):
         raise InvalidConfigError(
             "a random partitioner would put the changes of a table without a key out of order: "
@@ -128,7 +143,7 @@ def open_sink(config: Mapping[str, Any]) -> AbstractAsyncContextManager[Sink, No
 @asynccontextmanager
 async def _open(client: KafkaClient) -> AsyncIterator[Sink]:
     try:
-        await run_sync(client.connect)
+        await run_sync(client.topics.connect)
         yield KafkaSink(client)
     finally:
         with trio.CancelScope(shield=True):  # It has a short timeout of its own.
