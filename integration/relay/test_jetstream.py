@@ -14,18 +14,12 @@ import gpool
 import gpool.relay
 from gpool.cdc import PositionLostError
 from gpool.relay import BrokerError, FencedError, RecordTooLargeError, _jetstream, _nats_client
-from gpool.relay._sink import SinkRecord
 
 from ..support.nats import messages, run_nats
 from ..support.proxy import run_proxy
 from ..support.waiting import until
-from .brokers import JetStream
+from .brokers import JetStream, numbered
 from .helpers import inserted, relay, relaying
-
-
-def numbered(broker, ids):
-    topic, value = f"{broker.prefix}.public.items", b'{"op":"c"}'
-    return [(SinkRecord(topic, b'{"id":%d}' % id, value, "items"), f"after {id}") for id in ids]
 
 
 def before_publishing(monkeypatch, id, action):
@@ -80,7 +74,7 @@ async def test_a_rival_that_starts_inside_a_batch_goes_on_from_there(jetstream, 
 
     async def take_over(client):
         await client.flush()
-        await jetstream_has(client, 50)
+        await jetstream_has(client, stored + 1)
         start = lambda: trio.from_thread.run(rival.start, jetstream.prefix, trio_token=token)  # noqa: E731
         found.append(await asyncio.to_thread(start))
 
@@ -91,10 +85,12 @@ async def test_a_rival_that_starts_inside_a_batch_goes_on_from_there(jetstream, 
     before_publishing(monkeypatch, 50, take_over)
     async with jetstream.open() as sink, jetstream.open() as rival:
         await sink.start(jetstream.prefix)
+        info = await jetstream.do(lambda js: js.stream_info(jetstream.prefix))
+        stored = 0 if info.config.allow_atomic else 49
         with pytest.raises(FencedError):
             await sink.write(numbered(jetstream, range(1, 101)), "after 100")
-        assert found == ["after 49"]
-        await rival.write(numbered(jetstream, range(50, 101)), "after 100")
+        assert found == ["after 49" if stored else None]
+        await rival.write(numbered(jetstream, range(stored + 1, 101)), "after 100")
     assert inserted(await jetstream.records()) == list(range(1, 101))
 
 
@@ -241,13 +237,19 @@ async def test_a_stream_that_will_not_do_is_refused_untouched(jetstream):
         await sink.start(jetstream.prefix)
 
 
-async def test_tls_and_logins_pass_through_and_refusals_are_errors(new_jetstream, tmp_path):
+def tls_for(folder):
+    """Return a server's settings, and a client's context that trusts it."""
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(context)
-    pem = tmp_path / "server.pem"
+    pem = folder / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    return f'tls {{ cert_file: "{pem}", key_file: "{pem}" }}', context
+
+
+async def test_tls_and_logins_pass_through_and_refusals_are_errors(new_jetstream, tmp_path):
+    settings, context = tls_for(tmp_path)
     broker = new_jetstream(f"""
-        tls {{ cert_file: "{pem}", key_file: "{pem}" }}
+        {settings}
         authorization {{ users: [
             {{ user: relay, password: secret }}
             {{ user: reader, password: secret, permissions: {{ publish: "$JS.>" }} }}
@@ -278,16 +280,23 @@ async def test_the_wait_for_a_server_without_jetstream_names_the_cause(new_jetst
         nursery.cancel_scope.cancel()
 
 
-async def test_a_host_that_dies_with_much_unsent_is_left_for_another(new_jetstream, monkeypatch):
+@pytest.mark.parametrize("encrypted", [False, True])
+async def test_a_host_that_dies_with_much_unsent_is_left_for_another(
+    new_jetstream, monkeypatch, tmp_path, encrypted
+):
     monkeypatch.setattr(_nats_client, "TIMEOUT", 1)
-    broker = new_jetstream("max_payload: 16MB")
+    settings, context = tls_for(tmp_path) if encrypted else ("", None)
+    broker = new_jetstream(f"max_payload: 16MB\n{settings}")
     [(record, progress)] = numbered(broker, [1])
     record = record._replace(value=record.value.ljust(12_000_000))  # More than the sockets hold.
-    with run_proxy(f"port={broker.server.port}") as proxy, trio.fail_after(40):
+    with run_proxy(f"port={broker.server.port}") as proxy, trio.fail_after(25):
         urls = [f"nats://127.0.0.1:{proxy.port}", broker.server.url]
-        async with broker.open(urls, dont_randomize=True, ping_interval=0.5) as sink:
+        async with broker.open(urls, dont_randomize=True, ping_interval=0.5, tls=context) as sink:
             await sink.start(broker.prefix)
             proxy.refuse = True
             proxy.freeze()
             await sink.write([(record, progress)], progress)
+    broker.server.stop()
+    broker.server.config = "max_payload: 16MB"
+    broker.server.start()
     assert inserted(await broker.records()) == [1]

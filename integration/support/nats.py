@@ -1,5 +1,5 @@
 """Real NATS servers with JetStream, alone or as a cluster, and a reader that shares no code with
-the relay."""
+the relay. GPOOL_NATS_SERVER chooses the program."""
 
 import asyncio
 import json
@@ -21,6 +21,12 @@ from gpool.testing._server import _free_port
 _UNPACKED = Path(__file__).parents[2] / ".nats/usr/sbin"
 
 
+def system_s_program():
+    program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin:{_UNPACKED}")
+    assert program, "these tests need nats-server: run scripts/install nats-server"
+    return program
+
+
 class NatsServer:
     def __init__(self, folder, config):
         self.port = _free_port()
@@ -31,23 +37,29 @@ class NatsServer:
         self.process = None
         self._folder = folder
         self.config = config
+        self.program = os.environ.get("GPOOL_NATS_SERVER") or system_s_program()
 
     def start(self):
-        program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin:{_UNPACKED}")
-        assert program, "these tests need nats-server: run scripts/install nats-server"
         self._folder.mkdir(exist_ok=True)
         (self._folder / "config").write_text(
             f'listen: "127.0.0.1:{self.port}"\nserver_name: {self.name}\n'
             f'http: "127.0.0.1:{self._monitor_port}"\n'
             f'jetstream {{ store_dir: "{self.store}" }}\n{self.config}'
         )
-        command = [program, "--config", "config", "--log", "log"]
+        command = [self.program, "--config", "config", "--log", "log"]
         self.process = subprocess.Popen(command, cwd=self._folder)
         while True:
             with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
                 return
-            assert self.process.poll() is None, (self._folder / "log").read_text()
+            assert self.process.poll() is None, self.log()
             time.sleep(0.01)
+
+    def version(self):
+        printed = subprocess.check_output([self.program, "--version"], text=True)
+        return f"NATS {printed.split()[-1].removeprefix('v')}"
+
+    def log(self):
+        return (self._folder / "log").read_text()
 
     def last_sequence(self):
         """How far this server's own copy of its one stream goes, whatever the leader says."""

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpool.cdc import Column, Event, Op, Position
 from gpool.relay._envelope import Envelopes
-from gpool.relay._jetstream import _header_text
+from gpool.relay._nats_headers import _escaped
 from gpool.relay._values import UNAVAILABLE, encoder
 
 INT, TEXT, MONEY, TIMESTAMPTZ, TEXT_ARRAY, CUSTOM = 23, 25, 790, 1184, 1009, 99_999
@@ -60,7 +60,7 @@ def test_any_text_survives_in_a_value_a_key_and_a_header(text):
     text = json.loads(json.dumps(text))  # Two halves of a surrogate pair would be joined.
     [record] = records(Op.INSERT, after={"id": text, "n": None})
     assert json.loads(record.value.decode())["after"] == {"id": text, "n": None}
-    header = _header_text(record.key)
+    header = _escaped(record.key)
     assert json.loads(record.key.decode()) == json.loads(header) == {"id": text}
     assert header.isascii() and not any(bad in header for bad in ("\r", "\n", "Nats-"))
 

@@ -1,14 +1,17 @@
 """The JetStream sink.
 
-JetStream has no transactions. Instead each message carries the relay's progress in a header, and
-is accepted only directly after the message that it expects. Messages that are sent together form
-a *chain*: each expects both the sequence number and the id of the one before. The number alone
-would not do, for if a rival took one place, the message after the refused one would fit again.
+Each message carries the relay's progress in a header, and is accepted only directly after the
+message that it expects. Messages that are sent together are kept in order in one of three ways:
 
-A replicated stream gets no such chains. Each replica judges the id by itself, and one that has just
-caught up has the wrong last id. It then refuses every later message in silence, and they are lost
-when it becomes the leader. So there each message expects the number alone, and is acknowledged
-before the next is sent.
+- As an atomic *batch*, if the stream allows those. The first message expects a sequence number,
+  and the server stores all or none.
+- As a *chain*, on one server. Each expects both the sequence number and the id of the one before.
+  The number alone would not do, for if a rival took one place, the message after the refused one
+  would fit again.
+- *Singly*, in a replicated stream. Each expects the number, and is acknowledged before the next is
+  sent. Chains are not safe there. Each replica judges the id by itself, and one that has just
+  caught up has the wrong last id. It then refuses every later message in silence, and they are
+  lost when it becomes the leader.
 
 A message's id is `gpool1.WRITER.COUNT.ATTEMPT`. `1` is the version, `WRITER` is drawn at each
 start, and `COUNT` numbers that writer's messages. `ATTEMPT` keeps the server from dropping a
@@ -24,7 +27,7 @@ Invariants:
 """
 
 import itertools
-import json
+import logging
 import re
 import secrets
 import time
@@ -38,18 +41,27 @@ from nats.js import api
 from .. import InvalidConfigError
 from ._asyncio_thread import AsyncioThread, open_asyncio_thread
 from ._errors import BrokerError
-from ._nats_client import Message, NatsClient, TooLarge
+from ._nats_client import BatchTooLong, Message, NatsClient, NoBatches, TooFewServers, TooLarge, Way
+from ._nats_headers import add_headers
+from ._nats_servers import Servers
 from ._sink import Outage, Retry, Sink, SinkRecord, fenced, lost, too_large
 
-_ID, _PROGRESS, _KEY = "Nats-Msg-Id", "Gpool-Progress", "Gpool-Key"
+_log = logging.getLogger("gpool.relay")
+
+_ID, _PROGRESS = "Nats-Msg-Id", "Gpool-Progress"
 _OUR_ID = re.compile(r"gpool(\d+)\.(.*)")
 _LIMITS = "the server's max_payload, and the stream's max_msg_size,"
-_CHAIN_BYTES = 2**21
+_MOST_MESSAGES, _MOST_BYTES = 1000, 2**22  # Of those that are sent together.
+# The most that this file's headers take, without the progress. The server closes a connection that
+# exceeds its limit, so this errs on the high side.
+_HEADER_BYTES = 260
 # How many messages of other publishers are passed over in the search for the relay's latest.
 _MOST_STRANGERS = 1000
 # A new leader answers before it has applied all that the old one had acknowledged. So a stream
 # must stay short for this many seconds before its messages count as lost.
 _CATCH_UP = 5.0
+# A cluster that has just started may not know all its servers for this many seconds.
+_FORMING = 15.0
 
 
 class _Latest(NamedTuple):
@@ -78,21 +90,32 @@ class JetStreamSink:
         self._prefix = self._writer = ""
         self._count = 0  # How many of this writer's messages are known to be stored.
         self._sequence = 0  # The stream's last, as far as is known.
+        self._config = api.StreamConfig()  # The stream's, when it was last looked at.
+        self._leader_takes_batches = True
+        self._has_advised = False
+        self._longest = _MOST_MESSAGES  # What the server allows in a batch, as far as is known.
+        # It halves with each failure, so that a message which spoils its batch is soon sent alone.
+        self._length = _MOST_MESSAGES
 
     async def start(self, topic_prefix: str) -> str | None:
         self._prefix, self._writer, self._count = topic_prefix, secrets.token_hex(6), 0
-        outage = Outage(self._label)
+        outage, short_since = Outage(self._label), None
         while True:
             try:
                 return await self._take_over() or None
             except Retry as reason:
+                if isinstance(reason, TooFewServers):
+                    short_since = short_since or trio.current_time()
+                    if trio.current_time() > short_since + _FORMING:
+                        raise BrokerError(f"cannot create {self._label}: {reason}") from None
                 await outage.wait(reason)  # noqa: ASYNC120 - a cancellation may replace it
 
     async def _take_over(self) -> str:
-        if (info := await self._call(self._client.describe)) is None:
+        if (info := await self._describe()) is None:
             await self._call(self._client.create, f"{self._prefix}.>", self._replicas)
             raise Retry("the stream has just been created")
         self._check_settings(info.config)
+        self._advise()
         self._sequence = info.state.last_seq
         latest, _ = await self._find_latest(self._sequence, floor=1)
         if latest is not None and not latest.subject.startswith(f"{self._prefix}."):
@@ -140,8 +163,8 @@ class JetStreamSink:
             return
 
     async def _find_place(self) -> None:
-        """Learn how much of a chain that was cut short is stored, or raise if none may follow."""
-        if (info := await self._call(self._client.describe)) is None:
+        """Learn how much is stored of what was cut short, or raise if none may follow."""
+        if (info := await self._describe()) is None:
             raise _Short("has been deleted")
         end = info.state.last_seq
         if end < self._sequence:
@@ -171,59 +194,88 @@ class JetStreamSink:
         return None, sequence
 
     async def _send(self, records: Sequence[tuple[SinkRecord, str]]) -> None:
-        """Store the first of `records`, and as many more as suit one chain."""
-        chain: list[Message] = []
-        pipelined = len(records) > 1 and not await self._is_replicated()
-        attempt, room, limit = next(self._attempts), _CHAIN_BYTES, self._client.max_payload
-        for step, (record, progress) in enumerate(records):
-            headers = {
-                _ID: f"gpool1.{self._writer}.{self._count + step + 1}.{attempt}",
-                "Nats-Expected-Last-Sequence": str(self._sequence + step),
-                _PROGRESS: progress,
-            }
-            if chain and pipelined:  # Not the first: a server that restarts may forget the last id.
-                headers["Nats-Expected-Last-Msg-Id"] = chain[-1].headers[_ID]
-            if record.key is not None:
-                headers[_KEY] = _header_text(record.key)
-                for name, value in record.headers:
-                    headers[name] = _header_text(value)
-            payload = record.value or b""
-            size = len(payload) + _most_header_bytes(headers, self._stream)
-            if size > limit and not chain:
-                raise too_large(record, _LIMITS)
-            if chain and size > min(limit, room):
-                break
-            room -= size
-            chain.append(Message(record.topic, payload, headers))
+        """Store the first of `records`, and as many more as can go with it."""
+        way = await self._choose_way() if len(records) > 1 else Way.SINGLY
+        messages = self._messages(records[: self._length])
+        way = way if len(messages) > 1 else Way.SINGLY
+        self._put_in_order(messages, way)
         try:
-            await self._call(self._client.send, chain, pipelined)
+            await self._call(self._client.send, messages, way)
         except TooLarge as error:
             raise too_large(records[0][0], _LIMITS) from error.__cause__
-        self._count += len(chain)
-        self._sequence += len(chain)
+        except Retry as reason:
+            self._length = max(1, len(messages) // 2)
+            if isinstance(reason, BatchTooLong):
+                self._longest = self._length
+            elif isinstance(reason, NoBatches):
+                self._leader_takes_batches = False
+            raise
+        self._length = min(2 * self._length, self._longest)
+        self._count += len(messages)
+        self._sequence += len(messages)
 
-    async def _is_replicated(self) -> bool:
-        """Ask each time, since replicas can be added to a stream that is in use."""
-        info = await self._call(self._client.describe)
-        return info is None or info.config.num_replicas != 1
+    def _messages(self, records: Sequence[tuple[SinkRecord, str]]) -> list[Message]:
+        """Make a message of the first record, and of as many more as there is room for."""
+        messages: list[Message] = []
+        attempt, room, limit = next(self._attempts), _MOST_BYTES, self._client.max_payload
+        # Only the first message is told that it is too large, so one that may be goes first.
+        doubtful = min(limit, size) if (size := self._config.max_msg_size or -1) > 0 else limit
+        for number, (record, progress) in enumerate(records, self._count + 1):
+            headers = {_ID: f"gpool1.{self._writer}.{number}.{attempt}", _PROGRESS: progress}
+            payload = record.value or b""
+            size = _HEADER_BYTES + len(progress) + add_headers(headers, record) + len(payload)
+            if messages and (size > doubtful or size > room):
+                break
+            if size > limit:
+                raise too_large(record, _LIMITS)
+            room -= size
+            messages.append(Message(record.topic, payload, headers))
+        return messages
+
+    def _put_in_order(self, messages: Sequence[Message], way: Way) -> None:
+        """Add the headers that have the server take each message only in its place."""
+        for step, message in enumerate(messages[:1] if way is Way.BATCH else messages):
+            message.headers["Nats-Expected-Last-Sequence"] = str(self._sequence + step)
+        if way is Way.BATCH:
+            batch = messages[0].headers[_ID]
+            for number, message in enumerate(messages, 1):
+                message.headers["Nats-Batch-Id"] = batch
+                message.headers["Nats-Batch-Sequence"] = str(number)
+            messages[-1].headers["Nats-Batch-Commit"] = "1"
+        elif way is Way.CHAIN:  # Not for the first: a server that restarts may forget the last id.
+            for before, message in itertools.pairwise(messages):
+                message.headers["Nats-Expected-Last-Msg-Id"] = before.headers[_ID]
+
+    async def _choose_way(self) -> Way:
+        # A batch is safe in any stream. Otherwise ask each time, since replicas can be added.
+        if not self._takes_batches and await self._describe() is None:
+            return Way.SINGLY
+        if self._takes_batches:
+            return Way.BATCH
+        return Way.CHAIN if self._config.num_replicas == 1 else Way.SINGLY
+
+    @property
+    def _takes_batches(self) -> bool:
+        return bool(self._config.allow_atomic) and self._leader_takes_batches
+
+    async def _describe(self) -> api.StreamInfo | None:
+        if (info := await self._call(self._client.describe)) is not None:
+            self._config = info.config
+        return info
+
+    def _advise(self) -> None:
+        if self._config.allow_atomic or self._has_advised or not self._client.has_atomic_batches:
+            return
+        self._has_advised = True
+        _log.warning(
+            "%s does not allow atomic batches, without which a replicated stream is many times "
+            'slower. Update the stream with "allow_atomic": true. The relay need not be stopped',
+            self._label,
+        )
 
     def _heartbeat(self) -> SinkRecord:
         value = b'{"ts_ms":%d}' % (time.time_ns() // 1_000_000)
         return SinkRecord(f"{self._prefix}.heartbeat", None, value, "a heartbeat")
-
-
-def _header_text(key: bytes) -> str:
-    """Return the same JSON in ASCII, with nothing in it that looks like a header's name."""
-    text = key.decode()
-    if not text.isascii():
-        text = re.sub(r"[^\0-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
-    # Older servers find their own headers by searching the whole block, values included.
-    return text.replace("Nats-", "Nats\\u002d")
-
-
-def _most_header_bytes(headers: Mapping[str, str], stream: str) -> int:
-    """The server closes a connection that exceeds its limit, so this errs on the high side."""
-    return sum(map(len, headers.values())) + len(stream) + 200
 
 
 def _covers(pattern: str, prefix: str) -> bool:
@@ -237,17 +289,14 @@ def _covers(pattern: str, prefix: str) -> bool:
 def open_sink(
     servers: str | Iterable[str], stream: str, replicas: int, options: Mapping[str, Any]
 ) -> AbstractAsyncContextManager[Sink, None]:
-    given = servers.split(",") if isinstance(servers, str) else servers or ()
-    urls = [each.strip() if isinstance(each, str) else "" for each in given]
-    if not (urls and all(urls)):
-        raise InvalidConfigError("servers must be one URL or several, such as nats://host:4222")
+    addresses = Servers(servers)
     if not (isinstance(stream, str) and re.fullmatch(r"[^\s.*>/\\]{1,255}", stream)):
         raise InvalidConfigError(
             f"stream must be a name without spaces or any of . * > / \\, not {stream!r:.80}"
         )
     if type(replicas) is not int or not 1 <= replicas <= 5:
         raise InvalidConfigError(f"replicas must be an int from 1 to 5, not {replicas!r:.80}")
-    return _open(NatsClient(urls, stream, options), stream, replicas)  # type: ignore[return-value]
+    return _open(NatsClient(addresses, stream, options), stream, replicas)  # type: ignore[return-value]
 
 
 @asynccontextmanager
