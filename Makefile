@@ -8,9 +8,13 @@ SEED ?= random
 SECONDS ?= 60
 ROWS ?= 10000000
 ARGS ?=
+BROKER ?= nats
+
+NATS_VERSION = v2.15.3
+CURRENT_NATS = $(CURDIR)/.nats/$(NATS_VERSION)/nats-server
 
 .PHONY: demo test test-mysql lint checks docs bench bench-replicas faults fuzz scale dialect
-.PHONY: bench-relay debezium relay-faults
+.PHONY: bench-relay debezium relay-faults test-kafka test-nats current-nats
 
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
@@ -25,6 +29,19 @@ test: $(VENV)/.group-test
 test-mysql: $(VENV)/.group-test
 	server=$${GPOOL_MYSQLD:-$$(scripts/conda-install mysql/8.4 mysql-server=8.4)/mysqld} && \
 		GPOOL_MYSQLD=$$server $(WITH_SERVER) -m pytest -q integration/vendors -k mysql $(ARGS)
+
+test-kafka: $(VENV)/.group-test
+	@scripts/install maven
+	GPOOL_TEST_KAFKA=own $(WITH_SERVER) -m pytest -q integration/relay -k 'kafka or java' \
+		--deselect integration/relay/test_kafka.py $(ARGS)
+
+test-nats: $(VENV)/.group-test current-nats
+	@scripts/install nats-server
+	GPOOL_NATS_SERVER=$(CURRENT_NATS) $(WITH_SERVER) -m pytest -q integration/relay \
+		-k 'jetstream or atomic' $(ARGS)
+
+current-nats:
+	@scripts/go-install github.com/nats-io/nats-server/v2@$(NATS_VERSION) "$(CURRENT_NATS)"
 
 lint: $(VENV)/.group-dev
 	$(BIN)/ruff check
@@ -52,15 +69,18 @@ bench-replicas: $(VENV)/.installed
 faults: $(VENV)/.group-test
 	@$(WITH_SERVER) -m integration.faults $(SEED) $(SECONDS)
 
-relay-faults: $(VENV)/.group-test
-	@scripts/install nats-server
-	@$(WITH_SERVER) -m integration.relay.faults $(SEED) $(SECONDS)
+# BROKER is nats, old-nats or kafka.
+relay-faults: $(VENV)/.group-test $(if $(filter nats,$(BROKER)),current-nats)
+	@scripts/install $(if $(filter kafka,$(BROKER)),maven,nats-server)
+	@$(if $(filter nats,$(BROKER)),GPOOL_NATS_SERVER=$(CURRENT_NATS)) \
+		$(WITH_SERVER) -m integration.relay.faults $(SEED) $(SECONDS) $(BROKER:old-%=%)
 
-bench-relay: $(VENV)/.group-test $(if $(findstring --debezium,$(ARGS)),$(VENV)/.group-debezium)
-	@scripts/install nats-server
-	$(WITH_SERVER) -m benchmarks.relay $(ARGS)
+bench-relay: $(VENV)/.group-test current-nats
+	@scripts/install maven
+	GPOOL_NATS_SERVER=$${GPOOL_NATS_SERVER:-$(CURRENT_NATS)} $(WITH_SERVER) -m benchmarks.relay $(ARGS)
 
-debezium: $(VENV)/.group-debezium
+debezium: $(VENV)/.group-test
+	@scripts/install maven
 	$(WITH_SERVER) -m integration.relay.debezium $(ARGS)
 
 fuzz: $(VENV)/.group-test $(VENV)/.group-fuzz

@@ -1,1 +1,1 @@
-"""The relay under load and faults, into a JetStream cluster. `make relay-faults` runs it."""
+"""The relay under load and faults, into a cluster of NATS or Kafka. `make relay-faults` runs it."""

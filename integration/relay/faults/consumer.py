@@ -1,5 +1,5 @@
-"""A consumer's process. It rebuilds the tables from the stream, with nats-py alone, and prints
-what it found once it has read the message `end`."""
+"""A consumer's process, for NATS. It rebuilds the tables from the stream, with nats-py alone,
+and prints what it found once it has read the message `end`."""
 
 import asyncio
 import json

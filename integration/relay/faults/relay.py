@@ -10,16 +10,22 @@ import gpool.relay
 FENCED = 3  # An exit status.
 
 
-async def relay(dsn, urls):
+def open_sink(address):
+    if address.startswith("nats://"):
+        return gpool.relay.open_jetstream(address, stream="bank", replicas=3)
+    return gpool.relay.open_kafka({"bootstrap.servers": address, "log_level": 2})
+
+
+async def relay(dsn, address):
     options = {"slot_name": "bank", "publication_name": "bank", "standby_interval": 0.2}
     async with gpool.open_subscriber(dsn, messages=True, **options) as subscriber:
-        async with gpool.relay.open_jetstream(urls, stream="bank", replicas=3) as sink:
+        async with open_sink(address) as sink:
             await gpool.relay.run(subscriber, sink, topic_prefix="bank")
 
 
-async def main(dsn, urls):
+async def main(dsn, address):
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(relay, dsn, urls)
+        nursery.start_soon(relay, dsn, address)
         await trio.lowlevel.wait_readable(sys.stdin)  # Closed if the run itself is killed.
         nursery.cancel_scope.cancel()
 
