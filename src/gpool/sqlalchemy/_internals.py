@@ -3,11 +3,12 @@
 SQLAlchemy's version has an upper bound because of this file. `integration/orm/test_internals.py`
 says which part has moved.
 
-Importing it sets two hooks in SQLAlchemy. Both act only in a trio task, and otherwise call
+Importing it sets three hooks in SQLAlchemy. They act only in a trio task, and otherwise call
 SQLAlchemy's own code, so asyncio and blocking programs in the same process see no change.
 """
 
 import asyncio
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -30,6 +31,8 @@ from sqlalchemy.orm import SessionTransaction
 from sqlalchemy.pool import NullPool, PoolProxiedConnection
 from sqlalchemy.pool.base import _ConnectionRecord
 
+from . import _greenlets
+
 __all__ = ["CarefulPool", "adopt_engine", "asyncstartablecontext", "await_", "checkout_options"]
 
 # SQLAlchemy does not tell a pool which engine is asking. This holds that engine's options.
@@ -38,8 +41,8 @@ checkout_options: ContextVar[Mapping[str, Any]] = ContextVar("checkout_options")
 await_ = util.await_ if hasattr(util, "await_") else util.await_only  # The name before 2.1.
 
 
-def _on_trio(frame: FrameType | None) -> bool:
-    """Whether the code at `frame` is run by trio, and not by asyncio."""
+def _on_trio(frame: FrameType | None = None) -> bool:
+    """Whether the caller, or the code at `frame`, is run by trio, and not by asyncio."""
     if not trio.lowlevel.in_trio_task():
         return False
     try:
@@ -49,8 +52,8 @@ def _on_trio(frame: FrameType | None) -> bool:
     # One is running inside the other, as when a notebook calls `trio.run`. The nearer one counts.
     ours = getattr(trio.lowlevel.current_task().coro, "cr_frame", None)
     theirs = getattr(other and other.get_coro(), "cr_frame", None)
-    callers = (each for each, _ in traceback.walk_stack(frame) if each in (ours, theirs))
-    return next(callers, ours) is ours
+    callers = traceback.walk_stack(frame or inspect.currentframe())
+    return next((each for each, _ in callers if each in (ours, theirs)), ours) is ours
 
 
 # The first hook. When a block ends, SQLAlchemy closes things in an asyncio task, so that no
@@ -59,7 +62,7 @@ def _on_trio(frame: FrameType | None) -> bool:
 
 
 def _skipped_on_trio(wrap: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda coro: coro if _on_trio(sys._getframe()) else wrap(coro)
+    return lambda coro: coro if _on_trio() else wrap(coro)
 
 
 class _Asyncio(SimpleNamespace):
@@ -122,6 +125,19 @@ def _has_failed(transaction: Any) -> bool:
 
 
 TransactionalContext.__exit__ = _exit_block_truthfully  # type: ignore[method-assign]
+
+
+# The third hook is only for speed: an async call takes a greenlet that has been used before.
+
+
+def _greenlet_spawn(*args: Any, **options: Any) -> Any:
+    spawn = _greenlets.greenlet_spawn if _on_trio() else util.greenlet_spawn
+    return spawn(*args, **options)
+
+
+if _greenlets.ACCEPTED:
+    for _names in (vars(async_engine), vars(async_session)):
+        _names["greenlet_spawn"] = _greenlet_spawn
 
 
 # The rest is for gpool's own engines. SQLAlchemy calls listeners on its way to ending a
