@@ -1,5 +1,7 @@
 """Which connection a call goes to, and how the connections stay the pool's."""
 
+import time
+
 import pytest
 import trio
 
@@ -20,6 +22,21 @@ async def test_a_slow_statement_delays_only_those_already_behind_it(single, admi
         assert not behind.done
         open_gate()
     assert behind.outcome == 2
+
+
+async def test_a_long_turn_of_the_loop_does_not_make_a_connection_look_slow(single, admin, gate):
+    open_gate = gate()
+    async with together(single, (GATED, 1), (GATED, 2)):
+        await until(lambda: at_the_gate(admin))
+        open_gate()
+        # No reader can run while this task keeps the loop, though the answers come meanwhile.
+        long_after = time.monotonic() + 0.3
+        while backends(admin, "state <> 'idle'") or time.monotonic() < long_after:
+            pass
+        single.resize(max_conns=2)
+        before = single.statistics().acquire_count
+        assert await single.multiplexed.fetchval(ECHO, 3) == 3
+        assert single.statistics().acquire_count == before
 
 
 @pytest.mark.parametrize("who", ["holder", "child", "holder that lent it to a child"])

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from operator import methodcaller
 from typing import Any, Generic, TypeVar
 
 import trio
@@ -32,7 +31,7 @@ class Client(Generic[S]):
         lender, sql = self.lender, request.sql
         if type(sql) is not str or lender.instruments.installed:
             return await self._call(request.run_as, sql, (), catch_up=False)
-        pooled = lender.take() or await lender.wait(methodcaller("send_early", request))
+        pooled = lender.take() or await lender.wait(request.send_early)
         try:
             if not pooled.conn.sent_early:
                 await checkpoint_if_cancelled()  # The wait for the answer is the full checkpoint.

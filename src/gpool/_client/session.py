@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from .._pooling.connection import Poolable
-from .request import Request
 from .state import Mark, RollBack, TransactionState
 
 
@@ -40,15 +39,9 @@ class Session(Poolable, ABC):
     def render(self, sql: object) -> str:
         """Return the text of a statement that the caller gave as something other than a str."""
 
-    def send_early(self, request: Request) -> None:
-        """Perhaps start `run(request)` for a waiter, in the step that hands it this session.
-
-        The answer is then often there when the waiter wakes. This must not raise.
-        """
-
     @property
     def sent_early(self) -> bool:
-        """Whether `send_early` has sent a statement that `run` has yet to read."""
+        """Whether `Request.send_early` has sent a statement that `run` has yet to read."""
         return False
 
     async def catch_up(self) -> None:

@@ -17,6 +17,7 @@ class Leases(Generic[C]):
         self.held_by: dict[Holder, int] = {}
         self.count = 0
         self._first_holders: dict[PooledConnection[C], Holder] = {}  # Of leases that changed hands.
+        self._shared: set[PooledConnection[C]] = set()
         self._leak_threshold = leak_threshold
         self._alarm = alarm
         self._time_held = 0.0
@@ -40,6 +41,8 @@ class Leases(Generic[C]):
             self.held_by[pooled.task] = held - 1
         if self._first_holders:
             self._first_holders.pop(pooled, None)
+        if self._shared:
+            self._shared.discard(pooled)
         self._time_held += now - pooled.since
         self._sum_of_starts = self._sum_of_starts - pooled.since if self.lent else 0.0
 
@@ -47,10 +50,15 @@ class Leases(Generic[C]):
         """A lease belongs to the task that last used it."""
         if pooled in self.lent and pooled.task is not task:
             self._first_holders.setdefault(pooled, pooled.task)
-            self.give(pooled, task)
+            self._give(pooled, task)
 
-    def give(self, pooled: PooledConnection[C], holder: Holder) -> None:
-        """Pass a lease on for good."""
+    def share(self, pooled: PooledConnection[C], holder: Holder) -> None:
+        """Pass a lease on to something that many tasks use, for as long as they need it."""
+        self._give(pooled, holder)
+        self.exempt(pooled)
+        self._shared.add(pooled)
+
+    def _give(self, pooled: PooledConnection[C], holder: Holder) -> None:
         if (held := self.held_by.pop(pooled.task)) > 1:
             self.held_by[pooled.task] = held - 1
         self.held_by[holder] = self.held_by.get(holder, 0) + 1
@@ -58,6 +66,8 @@ class Leases(Generic[C]):
 
     def encloses(self, task: Task) -> bool:
         """Whether `task`, or one that it runs under, has taken or is using a present lease."""
+        if len(self.lent) == len(self._shared):
+            return False
         held_by, first = self.held_by, self._first_holders
         while task not in held_by and not (first and task in first.values()):
             if (nursery := task.parent_nursery) is None:

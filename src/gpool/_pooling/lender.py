@@ -3,7 +3,7 @@
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Generic, Self
+from typing import Generic, Self, overload
 
 import trio
 from trio.lowlevel import current_task, enable_ki_protection, wait_task_rescheduled
@@ -14,7 +14,7 @@ from .._api.statistics import LeaseInfo, PoolStatistics
 from .._util.fork import ForkGuard
 from .._util.nursery import Background, open_background
 from .config import Config
-from .connection import C, CloseReason, PooledConnection
+from .connection import C, CloseReason, Holder, PooledConnection
 from .connection_set import PATIENCE, Connect, ConnectionSet
 from .maintainer import maintain
 from .waiters import Failure, HeadStart
@@ -64,12 +64,17 @@ class Lender(Generic[C]):
                 self._report_acquired(pooled, 0.0)
         return pooled
 
+    @overload
+    async def wait(self, head_start: HeadStart = None) -> PooledConnection[C]: ...
+    @overload
+    async def wait(self, *, since: float, admitted: bool) -> PooledConnection[C] | Holder: ...
     async def wait(
-        self, head_start: HeadStart = None, since: float | None = None, admitted: bool = False
-    ) -> PooledConnection[C]:
+        self, head_start: HeadStart = None, *, since: float | None = None, admitted: bool = False
+    ) -> PooledConnection[C] | Holder:
         """Queue for a connection, straight after `take` has found none.
 
-        `since` is for a caller who has waited before, and makes that count as part of this wait.
+        The keywords are for a caller who can share a lease. It may be invited out of the queue,
+        and then gets that lease's holder. If it has waited before, this wait counts from `since`.
         One who was `admitted` has had a connection in this call, so `max_waiting` lets it by.
         """
         config, leases, task = self.config, self.leases, current_task()
@@ -82,7 +87,7 @@ class Lender(Generic[C]):
         abort = self._waiters.add(task, holds_a_lease, head_start)
         if len(leases.lent) < config.max_conns:
             self.connections.provide(self.now())
-        got: PooledConnection[C] | Failure
+        got: PooledConnection[C] | Holder | Failure
         try:
             if config.acquire_timeout == math.inf:
                 got = await wait_task_rescheduled(abort)
@@ -94,8 +99,10 @@ class Lender(Generic[C]):
         except BaseException:
             self._abandoned_waits += 1
             raise
-        if isinstance(got, Failure):
-            raise got.exception()
+        if not isinstance(got, PooledConnection):
+            if isinstance(got, Failure):
+                raise got.exception()
+            return got
         self._waits += 1
         self._time_waited += (waited := got.since - started)
         if self.instruments.installed:

@@ -14,7 +14,7 @@ import trio
 from trio.lowlevel import Task
 
 from .._api.errors import Error
-from .connection import PooledConnection
+from .connection import Holder, PooledConnection
 
 # Called with the connection as it is handed over, a tick before its waiter runs. Must not raise.
 HeadStart = Callable[[Any], None] | None
@@ -66,11 +66,11 @@ class Waiters:
         trio.lowlevel.reschedule(task, outcome.Value(value))
         return task
 
-    def fail_one(self, task: Task, error: Exception) -> bool:
-        """Say whether `task`, which holds no lease, was still waiting."""
+    def invite(self, task: Task, holder: Holder) -> bool:
+        """Wake `task`, which holds no lease, to share `holder`'s. Say if it was still waiting."""
         if waiting := task in self.others:
             del self.others[task]
-            trio.lowlevel.reschedule(task, outcome.Value(Failure(error)))
+            trio.lowlevel.reschedule(task, outcome.Value(holder))
         return waiting
 
     def fail_all(self, error: Exception) -> None:

@@ -20,7 +20,7 @@ Invariants:
 """
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from trio.lowlevel import Task, checkpoint_if_cancelled, current_task, enable_ki_protection
@@ -43,6 +43,7 @@ _Queue = OrderedDict[Task, None]
 
 # After this many tries a caller waits for a connection of its own, so that it cannot starve.
 _MOST_SHARED_ROUNDS = 3
+_SECONDS_BETWEEN_LOOKS = 0.001
 
 
 class _Borrowed:
@@ -59,13 +60,6 @@ class _Borrowed:
         self.invited = 0  # Callers who have yet to wake.
 
 
-class _Invitation(Exception):
-    """Raised in a caller who waits for a connection, to send it to a shared one instead."""
-
-    def __init__(self, borrowed: _Borrowed) -> None:
-        self.borrowed = borrowed
-
-
 class Multiplexer:
     def __init__(self, client: Client[PostgresSession]) -> None:
         self._client = client
@@ -75,15 +69,15 @@ class Multiplexer:
         self._joinable: list[_Borrowed] = []  # The newest is first.
         self._waiting: _Queue = OrderedDict()  # Ours, in the pool's queue.
         self._sent_back: dict[str, _Queue] = {}  # Ours too, by the SQL that each needs described.
+        self._next_look = 0.0
+        self._checked: Memo[None] = Memo()  # Statements that may run here, on any session.
         self._found_clean: Memo[None] = Memo()  # Statements that left nothing in their session.
 
     @enable_ki_protection
     async def run(self, request: PostgresRequest) -> Any:
         """This is one function because each further coroutine costs a call about 3%."""
         lender, task, sql = self._lender, current_task(), request.sql
-        # Only a session can make text of an SQL object, or say what a backslash means.
-        if checked := type(sql) is str and "\\" not in sql:
-            check_stands_alone(sql, escapes=False)
+        checked = type(sql) is str and (sql in self._checked or self._check(sql))
         if lender.leases.encloses(task):
             # The callers ahead of it might be waiting for the locks of that very lease.
             return await self._client.call(self._run_enclosed, sql, request)
@@ -93,10 +87,12 @@ class Multiplexer:
         finish: Finish | None = None
         try:
             while True:
-                if not rounds and not self._waiting and (borrowed := self._with_room(now)):
+                borrowed = None if rounds or self._waiting else self._with_room(now)
+                if borrowed or (not rounds and (borrowed := self._look_for_room(now))):
                     borrowed.callers += 1
                 else:
-                    borrowed = await self._borrow(sql, rounds, since)
+                    got = lender.take() or await self._wait(sql, rounds, since)
+                    borrowed = await self._arrive(got)
                     now = lender.now()
                 rounds += 1
                 pooled, shared = borrowed.pooled, borrowed.shared
@@ -138,6 +134,14 @@ class Multiplexer:
             finish(None)
         return value
 
+    def _check(self, sql: str) -> bool:
+        """Refuse `sql` or return True, unless only a session can say what its backslashes mean."""
+        if "\\" in sql:
+            return False
+        check_stands_alone(sql, escapes=False)
+        self._checked.keep(sql, None)
+        return True
+
     async def _run_enclosed(
         self, session: PostgresSession, sql: str, request: PostgresRequest
     ) -> Any:
@@ -162,9 +166,22 @@ class Multiplexer:
                 return borrowed
         return None
 
-    async def _borrow(self, sql: Any, rounds: int, since: float) -> _Borrowed:
+    def _look_for_room(self, now: float) -> _Borrowed | None:
+        """Take the answers that have come, and try again.
+
+        With thousands of callers, one turn of trio's loop lasts so long that every connection
+        would seem slow or full, only because its reader has not had a turn.
+        """
+        if now < self._next_look or not self._joinable:
+            return None
+        self._next_look = now + _SECONDS_BETWEEN_LOOKS
+        for borrowed in list(self._joinable):
+            borrowed.shared.look()
+        return None if self._waiting else self._with_room(now)
+
+    async def _arrive(self, got: _Pooled | _Borrowed) -> _Borrowed:
+        """Make ready to send on a connection that the caller was lent, or was invited to."""
         lender = self._lender
-        got = lender.take() or await self._wait(sql, rounds, since)
         if isinstance(got, _Borrowed):
             try:
                 await checkpoint_if_cancelled()  # It may have been cancelled since it was woken.
@@ -193,19 +210,18 @@ class Multiplexer:
             queue = OrderedDict()  # Nobody invites from this one.
         queue[task := current_task()] = None
         try:
-            return await self._lender.wait(since=since, admitted=rounds > 0)
-        except _Invitation as invitation:
-            invitation.borrowed.invited -= 1
-            return invitation.borrowed
+            got = await self._lender.wait(since=since, admitted=rounds > 0)
         finally:
             queue.pop(task, None)
             if rounds and not self._sent_back.get(sql, True):
                 del self._sent_back[sql]
+        if isinstance(got, _Borrowed):
+            got.invited -= 1
+        return cast("_Pooled | _Borrowed", got)
 
     def _share(self, borrowed: _Borrowed, sql: str) -> None:
         borrowed.is_shared = True
-        self._lender.leases.give(borrowed.pooled, borrowed)
-        self._lender.leases.exempt(borrowed.pooled)
+        self._lender.leases.share(borrowed.pooled, borrowed)
         self._joinable.insert(0, borrowed)
         if sent_back := self._sent_back.get(sql):
             self._invite(borrowed, sent_back, MOST_CALLS - 1)
@@ -218,7 +234,7 @@ class Multiplexer:
     def _invite(self, borrowed: _Borrowed, queue: _Queue, room: int) -> None:
         while queue and borrowed.invited < room:
             task, _ = queue.popitem(last=False)
-            if self._connections.waiters.fail_one(task, _Invitation(borrowed)):
+            if self._connections.waiters.invite(task, borrowed):
                 borrowed.callers += 1
                 borrowed.invited += 1
 

@@ -27,8 +27,13 @@ class PostgresRequest(Request):
         self.args: Arguments
         if params is None and type(sql) is str:
             self.sql, self.args = sql, args
+        elif type(params) is dict and type(sql) is str and not args:
+            self.sql, self.args = sql, params
         else:
             self.sql, self.args = combine(sql, args, params)
         self.prepare = prepare
         self.load = load
         self.into = into
+
+    def send_early(self, session: Any) -> None:
+        session.statements.send_early(self)

@@ -65,7 +65,6 @@ class PostgresSession(Session):
             link, self.converter, self.cache, self.effects, self.transactions, self.catch_up
         )
         self.run = self.statements.run
-        self.send_early = self.statements.send_early  # type: ignore[method-assign,assignment]
         self.may_share: bool | None = None  # With `None`, `get_ready_to_share` must come first.
         self._config = config
 

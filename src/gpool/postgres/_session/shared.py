@@ -89,6 +89,14 @@ class SharedSession:
             return 0
         return MOST_CALLS - len(calls)
 
+    def look(self) -> None:
+        """Send what is queued and take what has come, without waiting for the two tasks' turn."""
+        if self._tasks and not self._stopped:
+            try:
+                self._read()
+            except psycopg.OperationalError as error:
+                self._fail_all(error)
+
     def send(self, request: PostgresRequest, now: float) -> Call | None:
         """Send a statement, or return `None` if it has to run in the ordinary way.
 

@@ -101,7 +101,7 @@ class Statement:
 
     def unnamed_copy(self, types: Types) -> "Statement":
         """Like `unnamed`, but the caller may change the result, since nobody else will get it."""
-        other = copy.copy(self)
+        other: Statement = copy.copy(self)
         other.types, other.name, other.column_names = types, b"", None
         other.binary, other.ready_for, other._unnamed = 0, None, None
         return other

@@ -109,12 +109,15 @@ class Statements:
             return
         try:
             transformer = self._converter.transformer()
-            if self._converter.plain.issuperset(map(type, given)):
-                bound = Bound(transformer, request.sql, args)
-                statement = self._cache.get(bound, request.prepare)
-                if statement.ready_for is transformer and not self._effects.settings_stale:
-                    self.send(statement, bound)
-                    self.sent_early = statement
+            plain = self._converter.plain
+            for value in given:
+                if type(value) not in plain:
+                    return
+            bound = Bound(transformer, request.sql, args)
+            statement = self._cache.get(bound, request.prepare)
+            if statement.ready_for is transformer and not self._effects.settings_stale:
+                self.send(statement, bound)
+                self.sent_early = statement
         except Exception:  # Nothing was sent. `run` will meet the same error, and raise it.
             return
 

@@ -41,9 +41,10 @@ class Bound:
         if type(args) is not tuple and (type(args) is dict or isinstance(args, Mapping)):
             sql, args = placeholders.by_position(sql, args, transformer)
         self.sql, self.args, self.containers = sql, args, ()
-        if not SCALARS.issuperset(map(type, args)):
-            self.containers = [at for at, arg in enumerate(args) if isinstance(arg, list | dict)]
-            args = [None if isinstance(arg, list | dict) else arg for arg in args]
+        for arg in args:
+            if type(arg) not in SCALARS:
+                self.containers, args = _set_containers_aside(args)
+                break
         auto = _AUTO if len(args) <= 256 else [PyFormat.AUTO] * len(args)
         try:
             self.values = transformer.dump_sequence(args, auto)  # type: ignore[assignment]
@@ -54,3 +55,8 @@ class Bound:
             )
             raise
         self.types, self.formats = transformer.types or (), transformer.formats
+
+
+def _set_containers_aside(args: Sequence[Any]) -> tuple[list[int], list[Any]]:
+    positions = [at for at, arg in enumerate(args) if isinstance(arg, list | dict)]
+    return positions, [None if isinstance(arg, list | dict) else arg for arg in args]

@@ -30,7 +30,8 @@ Arguments = tuple[object, ...] | Params
 
 # SQL with numbers for its names, those names, and the function that picks their values.
 _Numbered = tuple[str, tuple[str, ...], Callable[[Params], Any]]
-_numbered: dict[bool, Memo[_Numbered]] = {False: Memo(), True: Memo()}  # By `escapes`.
+_numbered: Memo[_Numbered] = Memo()  # SQL without a backslash, which all sessions read alike.
+_numbered_by_escapes: dict[bool, Memo[_Numbered]] = {False: Memo(), True: Memo()}
 
 
 def combine(sql: object, args: tuple[object, ...], params: object) -> tuple[Any, Arguments]:
@@ -50,9 +51,7 @@ def combine(sql: object, args: tuple[object, ...], params: object) -> tuple[Any,
 
 def by_position(sql: str, params: Params, context: AdaptContext) -> tuple[str, Sequence[object]]:
     """Return `sql` with `$1` for each `$name`, and the arguments in that order."""
-    escapes = "\\" in sql and lexer.has_escapes(context)
-    memo = _numbered[escapes]
-    numbered, names, pick = memo.get(sql) or memo.keep(sql, _number(sql, escapes))
+    numbered, names, pick = _numbered.get(sql) or _number_once(sql, context)
     # A defaultdict or a Counter would make up a value for a misspelt name.
     if type(params) is dict or all(name in params for name in names):
         try:
@@ -62,6 +61,12 @@ def by_position(sql: str, params: Params, context: AdaptContext) -> tuple[str, S
     missing = ", ".join(f"${name}" for name in names if name not in params)
     given = ", ".join(map(repr, params)) or "nothing"
     raise psycopg.ProgrammingError(f"no value for {missing}: params has {given:.200}")
+
+
+def _number_once(sql: str, context: AdaptContext) -> _Numbered:
+    escapes = lexer.has_escapes(context)
+    memo = _numbered_by_escapes[escapes] if "\\" in sql else _numbered
+    return memo.get(sql) or memo.keep(sql, _number(sql, escapes))
 
 
 def _number(sql: str, escapes: bool) -> _Numbered:
