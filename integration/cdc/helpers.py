@@ -77,7 +77,7 @@ class Source:
 
     @asynccontextmanager
     async def stream(self, dsn=None, **options):
-        keys = ("after", "snapshot", "manual_ack", "heartbeats")
+        keys = ("after", "snapshot", "manual_ack", "heartbeats", "incremental")
         request = {key: options.pop(key) for key in keys if key in options}
         with trio.fail_after(options.pop("patience", PATIENCE)):
             async with (

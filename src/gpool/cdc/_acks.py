@@ -19,7 +19,7 @@ for each event would cost about as much as decoding it.
 
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import trio
 
@@ -60,7 +60,7 @@ class AckTracker:
 
     def _holds(self) -> list[Hold]:
         """Return the holds that are in force at `position` or after it, oldest first."""
-        oldest = next((event._serial for event in self._undone.values()), None)
+        oldest = self._oldest_serial()
         while self._lifted and (oldest is None or self._lifted[0][1] < oldest):
             self._lifted.popleft()
         return [*(hold for hold, _ in self._lifted), self._stamp.hold]
@@ -87,6 +87,14 @@ class AckTracker:
     @property
     def all_done(self) -> bool:
         return not self._undone
+
+    def watch_all(self) -> Callable[[], bool]:
+        """Return a function that says whether every event registered until now is done."""
+        last = self._serial
+        return lambda: (oldest := self._oldest_serial()) is None or oldest > last
+
+    def _oldest_serial(self) -> int | None:
+        return next((event._serial for event in self._undone.values()), None)
 
     def register(self, events: Iterable[Event]) -> None:
         undone, latest, serial, stamp = self._undone, self.latest, self._serial, self._stamp

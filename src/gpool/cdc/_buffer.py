@@ -42,7 +42,7 @@ class EventBuffer:
         self.ready: deque[Event] = deque()
         """The events that have come out of the channel, and can be taken without waiting."""
         self._total = 0  # All events that were put, except those that `close` discarded.
-        self._load_end = 0  # The serial number of the latest `SNAPSHOT_END`.
+        self._load_end = 0  # The serial number of the latest event that ends its batch.
         self._send, self._receive = trio.open_memory_channel[list[Event]](capacity)
         self._receiving = trio.StrictFIFOLock()  # Keeps chunks in order when several tasks loop.
         self._room = trio.lowlevel.ParkingLot()
@@ -83,6 +83,13 @@ class EventBuffer:
         if events and not self._send_closed:
             self._send.send_nowait(events)
 
+    def end_batch_at(self, event: Event) -> None:
+        """Let no batch wait for more after this event, since none comes until it is done."""
+        self._load_end = event._serial
+
+    def ends_batch(self, event: Event) -> bool:
+        return event.op is Op.SNAPSHOT_END or event._serial == self._load_end
+
     def fail(self, error: Exception) -> None:
         """Have loops raise `error` once they have had the events already put."""
         self._failure = error
@@ -119,6 +126,14 @@ class EventBuffer:
             raise StopAsyncIteration
         raise self._failure
 
+    def check_running(self) -> None:
+        """Raise if the stream will bring no more events."""
+        self.check_open()
+        if self._failure is not None:
+            raise self._failure
+        if self.stopped:
+            raise SubscriberClosedError("the stream has been stopped")
+
     def check_open(self) -> None:
         self.fork_guard.check()
         if self.closed:
@@ -135,7 +150,7 @@ class EventBuffer:
 
     def take_many(self, limit: float) -> list[Event]:
         """Take what has come, up to `limit`. The end of a load, or a `stop`, ends it sooner."""
-        ready, stopping, load_end = self.ready, self._stop_requested, Op.SNAPSHOT_END
+        ready, stopping = self.ready, self._stop_requested
         if len(ready) < self.count and not self._receiving.locked():
             with suppress(trio.WouldBlock, trio.EndOfChannel):
                 while len(ready) < limit:
@@ -147,7 +162,7 @@ class EventBuffer:
         for _ in range(int(min(limit, len(ready)))):
             events.append(event := ready.popleft())
             size += event._size
-            if event.ends_transaction and (stopping or event.op is load_end):
+            if event.ends_transaction and (stopping or self.ends_batch(event)):
                 break
         self.count -= len(events)
         self.size -= size

@@ -20,7 +20,7 @@ import trio
 from trio.lowlevel import current_task
 
 from ._buffer import MAX_BYTES, EventBuffer
-from ._event import Event, Op, renewed
+from ._event import Event, renewed
 from ._loops import Loop, LoopClaim, Transaction
 
 
@@ -167,7 +167,7 @@ class Dispatcher:
 
     async def _fill(self, batch: list[Event], limit: float) -> None:
         size = sum(event._size for event in batch)
-        while len(batch) < limit and size < MAX_BYTES and batch[-1].op is not Op.SNAPSHOT_END:
+        while len(batch) < limit and size < MAX_BYTES and not self._buffer.ends_batch(batch[-1]):
             if not await self._buffer.wait() or self._unread_transaction():
                 return
             batch += (more := self._buffer.take_many(limit - len(batch)))

@@ -32,6 +32,7 @@ class Op(enum.StrEnum):
     READ = "read"
     SNAPSHOT_END = "snapshot_end"
     SCHEMA = "schema"
+    LOADED = "loaded"
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,9 @@ class Subject(NamedTuple):
     oid: int = 0
     """The table's OID, which stays the same through a rename."""
     change: SchemaChange | None = None
+    load_key: tuple[str, ...] = ()
+    withheld: bool = False
+    """See `load_withheld`."""
 
 
 # A transaction's id, and its commit time in microseconds since 1970.
@@ -154,11 +158,19 @@ class Event:
         content: bytes | None = None,
         checkpoint: str | None = None,
         change: SchemaChange | None = None,
+        load_key: Iterable[str] = (),
     ) -> None:
         self.op = Op(op)
         self.ends_transaction = ends_transaction
         self._subject = Subject(
-            schema, table, tuple(columns), tuple(truncated_with), prefix, content, change=change
+            schema,
+            table,
+            tuple(columns),
+            tuple(truncated_with),
+            prefix,
+            content,
+            change=change,
+            load_key=tuple(load_key),
         )
         self._old = None if before is None else dict(before)
         self._new = None if after is None else dict(after)
@@ -220,6 +232,11 @@ class Event:
         return None
 
     @property
+    def load_key(self) -> tuple[str, ...]:
+        """While the table is being loaded in chunks, the columns that identify a row."""
+        return self._subject.load_key
+
+    @property
     def change(self) -> SchemaChange | None:
         """For `Op.SCHEMA`, what has changed."""
         return self._subject.change
@@ -277,6 +294,7 @@ class Event:
             "after": plain(self.after),
             "key": plain(self.key),
             "primary_key": plain(self.primary_key),
+            "load_key": list(self.load_key),
             "change": plain(self.change and asdict(self.change)),
             "truncated_with": plain(self.truncated_with),
             "prefix": self.prefix,
@@ -316,6 +334,22 @@ class Event:
         return f"<Event {self.op.name}{where} at {self.position}{shown}>"
 
 
+class RawRows(Event):
+    """Many rows of a load in one `Op.READ`, for gpool's own consumers. It has no `after`."""
+
+    __slots__ = ("count", "text")
+
+    def __init__(self, subject: Subject, text: bytes, count: int, at: At) -> None:
+        super().__init__(Op.READ, ends_transaction=False)
+        self._subject, self._at, self._size = subject, at, len(text)
+        self.text = text
+        """Whole lines of COPY's text format, in UTF-8 and in the order of `columns`."""
+        self.count = count
+
+    def _fields(self) -> dict[str, Any]:
+        return super()._fields() | {"text": self.text, "count": self.count}
+
+
 _allocate = object.__new__
 
 
@@ -343,14 +377,46 @@ def new_event(
 
 def new_mark(op: Op, lsn: int) -> Event:
     """Make an event that is about no table and lies between transactions."""
-    event = new_event(op, Subject(), at=(lsn, 0))
-    event.ends_transaction = True
+    return end_transaction(new_event(op, Subject()), lsn)
+
+
+# The rest is what gpool's own code may know of an event, and a user's program may not.
+
+
+def end_transaction(event: Event, lsn: int) -> Event:
+    """Make `event` the last of a transaction that ends at `lsn`."""
+    event._at, event.ends_transaction = (lsn, 0), True
     return event
+
+
+def subject_of(event: Event) -> Subject:
+    return event._subject
+
+
+def set_subject(event: Event, subject: Subject) -> None:
+    event._subject = subject
+
+
+def size_of(event: Event) -> int:
+    return event._size
+
+
+def rows_of(event: Event) -> tuple[Values | None, Values | None]:
+    """Return the old and new rows themselves, which must not be changed."""
+    return event._old, event._new
 
 
 def table_oid(event: Event) -> int:
     """Return the OID of the event's table, which stays the same through a rename, or 0."""
-    return event._subject.oid
+    return subject_of(event).oid
+
+
+def load_withheld(event: Event) -> bool:
+    """At a `SNAPSHOT` or `LOADED`, say whether the table may have changed without events.
+
+    If not, a consumer that has kept its old rows up to date has the same rows as the load.
+    """
+    return subject_of(event).withheld
 
 
 def renewed(event: Event) -> Event:

@@ -30,6 +30,12 @@ class StreamStatistics:
     """Rows read so far from that table."""
     estimated_rows: int | None = None
     """The planner's estimate for that table."""
+    waiting_tables: tuple[str, ...] = ()
+    """The other tables whose load is due and not finished."""
+    load_waits_for: str | None = None
+    """What a load is waiting for, in words, unless that is just the consumer."""
+    blocking_pid: int | None = None
+    """The server process that it is waiting for, if there is one."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

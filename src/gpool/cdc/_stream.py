@@ -1,7 +1,7 @@
 """The object that `subscribe()` yields, and the iterators that `async for` gets from it."""
 
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
@@ -24,6 +24,10 @@ class Producer(Protocol):
     """The vendor's side of a stream, which fills the buffer."""
 
     def request_snapshot(self, tables: tuple[Table, ...]) -> None: ...
+
+    def request_loads(self, oids: Iterable[int]) -> None: ...
+
+    async def caught_up(self) -> None: ...
 
     def statistics(self) -> StreamStatistics: ...
 
@@ -79,6 +83,15 @@ class BufferedStream(CheckpointStream):
         if not tables:
             raise NoTablesError("name the tables to load; for all, pass *subscriber.tables")
         self._producer.request_snapshot(tables)
+
+    def request_loads(self, oids: Iterable[int]) -> None:
+        """For gpool's own consumers: request tables by OID, and pass over any that have gone."""
+        self._buffer.check_open()
+        self._producer.request_loads(oids)
+
+    async def caught_up(self) -> None:
+        """For gpool's own consumers: wait until all commits so far, and due loads, are done."""
+        await self._producer.caught_up()
 
     def statistics(self) -> StreamStatistics:
         return self._producer.statistics()

@@ -7,7 +7,7 @@ publication run inside the caller's transaction, so an error undoes their work.
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from psycopg import errors
 
@@ -80,6 +80,12 @@ class Published:
     """Each table's OID, under its full name."""
     on_search_path: dict[str, TableName] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, rows: Collection[tuple[Any, ...]]) -> "Published":
+        """Each row has an OID, a schema, a name, and whether that is on the search path."""
+        visible = {table: TableName(schema, table) for _, schema, table, on_path in rows if on_path}
+        return cls({TableName(schema, table): oid for oid, schema, table, _ in rows}, visible)
+
     def find(self, table: TableName) -> TableName | None:
         if table.schema is None:
             return self.on_search_path.get(table.name)
@@ -96,9 +102,7 @@ class Relatives(NamedTuple):
 
 
 async def published(link: Link, name: str) -> Published:
-    rows = await query_tables(link, _PUBLISHED, name)
-    visible = {table: TableName(schema, table) for _, schema, table, on_path in rows if on_path}
-    return Published({TableName(schema, table): oid for oid, schema, table, _ in rows}, visible)
+    return Published.of(await query_tables(link, _PUBLISHED, name))
 
 
 async def relatives(link: Link, tables: Collection[TableName]) -> dict[TableName, Relatives]:

@@ -131,5 +131,18 @@ async def drop(link: Link, name: str) -> None:
         raise in_use(name, slot.status.active_pid) from None
 
 
-async def advance(link: Link, name: str, lsn: int) -> None:
-    await query(link, "SELECT pg_replication_slot_advance({}, {})", name, str(LSN(lsn)))
+async def evict(link: Link, name: str) -> None:
+    """End the session that has this temporary slot, if there is one, and so drop the slot."""
+    if (slot := await find(link, name)) is not None and slot.is_ours:
+        pid = slot.status.active_pid
+        with suppress(errors.InsufficientPrivilege):
+            await query(link, "SELECT pg_terminate_backend({}, 5000)", str(pid or 0))
+        if await find(link, name):
+            raise in_use(name, pid)
+
+
+async def advance(link: Link, name: str, lsn: int) -> int:
+    """Return where the slot then is. On a standby, that may be short of `lsn`."""
+    sql = "SELECT end_lsn FROM pg_replication_slot_advance({}, {})"
+    [(reached,)] = await query(link, sql, name, str(LSN(lsn)))
+    return int(LSN(reached))

@@ -1,7 +1,8 @@
 """The published tables as a load reads them: with the rows and columns that the stream has."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...cdc import Column
 from ...cdc._event import Subject
@@ -31,8 +32,8 @@ SELECT coalesce(max(oid::int8), 0) FROM under WHERE oid < 10000
 """
 
 # Row filters and column lists are read as JSON, because 14 has no such columns.
-_TABLES = f"""
-SELECT c.oid, n.nspname, c.relname, c.relkind = 'p', to_jsonb(t) ->> 'rowfilter',
+FIELDS = f"""
+c.oid, n.nspname, c.relname, c.relkind = 'p', to_jsonb(t) ->> 'rowfilter',
   (SELECT json_agg(json_build_array(a.attnum, a.attname, a.atttypid::int8, a.atttypmod,
       c.relreplident = 'f' OR EXISTS (
         SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate
@@ -42,7 +43,10 @@ SELECT c.oid, n.nspname, c.relname, c.relkind = 'p', to_jsonb(t) ->> 'rowfilter'
     FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
       AND (a.attgenerated = '' OR {{}}::bool)
       AND coalesce(to_jsonb(t) -> 'attnames' ? a.attname::text, true)),
-  (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p'),
+  (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p')"""
+
+_TABLES = f"""
+SELECT {FIELDS},
   ARRAY(SELECT s.oid FROM pg_class s WHERE s.relkind = 'r'
       AND s.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))
       AND s.relfilenode = pg_relation_filenode(s.oid) ORDER BY 1)
@@ -84,32 +88,35 @@ async def describe(
     link: Link, publication: str, only: Collection[int] | None
 ) -> list[PublishedTable]:
     """Return the published tables in order of name: those whose OIDs are in `only`, or all."""
-    tables = []
+    if only is not None and not only:
+        return []
     # Before 18 the stream never has generated columns, whatever the view lists.
     generated = str(version_of(link) >= 18)
     rows = await query_tables(
         link, _TABLES, generated, publication, array(only or ()), str(only is None)
     )
-    for oid, schema, table, partitioned, row_filter, described, key, leaves in rows:
-        found = {number: rest for number, *rest in described or ()}
-        partial = not found.keys() >= set(key or ())
-        in_key = () if partial else key or ()
-        columns = tuple(
-            Column(name, type_oid, modifier, is_key, type_name, number in in_key, base)
-            for number, (name, type_oid, modifier, is_key, type_name, base) in found.items()
-        )
-        tables.append(
-            PublishedTable(
-                name=TableName(schema, table),
-                subject=Subject(schema, table, columns, oid=oid),
-                column_numbers=tuple(found),
-                key_is_partial=partial,
-                partitioned=partitioned,
-                row_filter=row_filter or "true",
-                storage=tuple(leaves),
-            )
-        )
-    return tables
+    return [table_in(fields, tuple(leaves)) for *fields, leaves in rows]
+
+
+def table_in(fields: Sequence[Any], storage: tuple[int, ...]) -> PublishedTable:
+    """Read a row of `FIELDS`."""
+    oid, schema, table, partitioned, row_filter, described, key = fields
+    found = {number: rest for number, *rest in described or ()}
+    partial = not found.keys() >= set(key or ())
+    in_key = () if partial else key or ()
+    columns = tuple(
+        Column(name, type_oid, modifier, is_key, type_name, number in in_key, base)
+        for number, (name, type_oid, modifier, is_key, type_name, base) in found.items()
+    )
+    return PublishedTable(
+        name=TableName(schema, table),
+        subject=Subject(schema, table, columns, oid=oid),
+        column_numbers=tuple(found),
+        key_is_partial=partial,
+        partitioned=partitioned,
+        row_filter=row_filter or "true",
+        storage=storage,
+    )
 
 
 async def type_names(link: Link, types: Collection[Type]) -> list[tuple[Type, str]]:

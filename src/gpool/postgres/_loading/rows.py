@@ -1,13 +1,15 @@
 """Turning the lines that COPY sends into `Op.READ` events."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Sequence
 
 from psycopg.abc import Buffer
 
 from ...cdc import Event, Op
-from ...cdc._event import Subject, Values, new_event
+from ...cdc._buffer import EventBuffer
+from ...cdc._event import RawRows, Subject, Values, new_event
 from ...cdc._position import At
-from .._pgoutput.values import converter, recoding, split_copy_line
+from .._pgoutput.values import ERRORS, converter, recoding, split_copy_line
 from .._wire.link import Link
 
 
@@ -31,14 +33,25 @@ def take_lines(link: Link, max_rows: int, max_bytes: int) -> tuple[list[Buffer],
 class RowEvents:
     """Gives one table's rows the columns and values that its changes have."""
 
-    def __init__(self, subject: Subject, *, typed: bool, codec: str) -> None:
+    def __init__(self, subject: Subject, typed: bool, codec: str, *, raw: bool) -> None:
         self._subject = subject
+        self._codec = codec
+        self._raw = raw
         self._names = [column.name for column in subject.columns]
         types = [(each.name, each.base_type_oid or each.type_oid) for each in subject.columns]
         self._convert = recoding(codec, converter(types) if typed else None)
 
-    def make(self, lines: Iterable[Buffer], at: At) -> list[Event]:
+    def room_in(self, buffer: EventBuffer) -> int:
+        """Return how many lines the buffer can take now."""
+        return sys.maxsize if self._raw else buffer.capacity - buffer.count
+
+    def make(self, lines: Sequence[Buffer], at: At) -> list[Event]:
         subject, names, convert, op = self._subject, self._names, self._convert, Op.READ
+        if self._raw:
+            text = b"".join(lines)
+            if self._codec != "utf-8":
+                text = text.decode(self._codec, ERRORS).encode("utf-8", ERRORS)
+            return [RawRows(subject, text, len(lines), at)]
         events = []
         for line in lines:
             row: Values = dict(zip(names, split_copy_line(line), strict=False))

@@ -53,6 +53,16 @@ def first_load_slot(slot: str) -> str:
     return f"{slot[:40]}_load_{hashlib.sha256(slot.encode()).hexdigest()[:16]}"
 
 
+def later_load_slot(slot: str) -> str:
+    """This name is fixed too, so that a run finds the slot which a killed one has left."""
+    return f"{slot[:40]}_next_{hashlib.sha256(slot.encode()).hexdigest()[:16]}"
+
+
+def estimate_in(explained: PGresult) -> int:
+    [plan] = json.loads(explained.get_value(0, 0) or b"")
+    return int(plan["Plan"]["Plan Rows"])
+
+
 @contextmanager
 def explaining_errors() -> Iterator[None]:
     try:
@@ -155,8 +165,7 @@ class Snapshot:
             explained = await self._execute(f"EXPLAIN (FORMAT JSON) {select}")
             await self._execute(f"COPY ({select}) TO STDOUT (ENCODING '{encoding}')")
         self._copying = table, name
-        [plan] = json.loads(explained.get_value(0, 0) or b"")
-        return int(plan["Plan"]["Plan Rows"])
+        return estimate_in(explained)
 
     async def read(self, max_rows: int, max_bytes: int) -> list[Buffer]:
         """Return the open table's next lines of COPY text, or none once it has ended."""

@@ -10,17 +10,18 @@ Invariants:
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from ...cdc import Column, DecodeError, Event, Op
-from ...cdc._event import Subject, Values, new_event
+from ...cdc._event import Subject, Values, new_event, rows_of
 from .facts import Described, Facts
 from .values import ERRORS, Convert, builtin_oid, converter, recoding
 
 # The prefix of gpool's own logical messages, which no stream delivers. It cannot change, since
 # earlier releases hide only this one.
 PREFIX = "gpool.schema"
+WATERMARK = b"gpool-load "  # Loads in chunks begin their messages with this.
 OWN_SCHEMA = "gpool_tracking"
 
 _INSERT, _UPDATE, _DELETE = b"IUD"
@@ -41,6 +42,7 @@ class LoneMessage(NamedTuple):
     event: Event
 
 
+Rows = tuple[Values | None, Values | None]
 Message = Event | list[Event] | LoneMessage | Described | None
 
 
@@ -74,8 +76,16 @@ class Decoder:
     """Decodes the messages of one link, in order. Events come out without a position."""
 
     def __init__(
-        self, *, typed: bool = False, codec: str = "utf-8", facts: Facts | None = None
+        self,
+        *,
+        typed: bool = False,
+        codec: str = "utf-8",
+        facts: Facts | None = None,
+        loading: Container[int] = (),
     ) -> None:
+        """`loading` has the OIDs of the tables for which `as_text` may be called."""
+        self._loading = loading
+        self._converted: tuple[Event, Rows] | None = None
         self._facts = facts or Facts()
         self._codec = codec
         self._typed = typed
@@ -133,11 +143,21 @@ class Decoder:
                 new, at = _updated_row(data, at, names, old)
                 if part == _KEY and old.items() <= new.items():
                     old = None  # The key is as it was, and came only because it is TOASTed.
-        if convert is not None:
-            for values in (old, new):
-                if values:
-                    convert(values)
-        return new_event(_OPS[kind], subject, old, new, len(data)), at
+        if convert is None:
+            return new_event(_OPS[kind], subject, old, new, len(data)), at
+        text = (old and old.copy(), new and new.copy()) if subject.oid in self._loading else None
+        for values in (old, new):
+            if values:
+                convert(values)
+        event = new_event(_OPS[kind], subject, old, new, len(data))
+        self._converted = text and (event, text)
+        return event, at
+
+    def as_text(self, event: Event) -> Rows:
+        """Return the latest change's old and new rows as the server sent them."""
+        if self._converted is not None and self._converted[0] is event:
+            return self._converted[1]
+        return rows_of(event)
 
     def _relation(self, fields: _Fields) -> Described | None:
         [oid] = fields.numbers("!I")

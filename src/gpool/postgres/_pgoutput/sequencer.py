@@ -14,13 +14,13 @@ Invariants:
 
 import math
 import struct
-from collections.abc import Awaitable, Callable, Sized
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Collection
+from typing import NamedTuple, Protocol
 
 from ...cdc import DecodeError, Event, Op
 from ...cdc._event import NO_ORIGIN
 from ...cdc._position import At
-from .decoder import PREFIX, Decoder, LoneMessage
+from .decoder import PREFIX, WATERMARK, Decoder, LoneMessage, Rows
 from .facts import Described, Facts
 
 EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from 2000, Python from 1970.
@@ -39,10 +39,22 @@ class Screen(Protocol):
     """The ledger of loads, which has a say in the events of the tables that it wants."""
 
     @property
-    def tables(self) -> Sized:
+    def tables(self) -> Collection[int]:
         """Always the same object. While it is empty, `screen` is not called."""
 
-    def screen(self, event: Event) -> Event | None: ...
+    def screen(self, event: Event, lsn: int, xid: int, as_text: Callable[[Event], Rows]) -> bool:
+        """Say whether to deliver the event."""
+
+    def watermark(self, content: bytes, lsn: int) -> bool:
+        """Say whether the stream must pause at this watermark."""
+
+
+class Arrival(NamedTuple):
+    """A watermark that a load was waiting for, and the transaction that has it."""
+
+    content: bytes
+    commit_lsn: int
+    end_lsn: int
 
 
 class Sequencer:
@@ -64,13 +76,14 @@ class Sequencer:
         """The furthest LSN that the server has mentioned."""
         self.paused_on: bytes | None = None
         """The frame that reached the LSN given to `pause_at`. Feed no more until `resume`."""
-        self.question: Described | Callable[[], Awaitable[None]] | None = None
-        """Set if the pause is instead for a table to be looked up, or for this to be awaited."""
+        self.question: Described | Arrival | Callable[[], Awaitable[None]] | None = None
+        """Set if the pause is instead for a look-up, a watermark, or a function to be awaited."""
         self._facts = facts
         self._limit: float = math.inf
         self._reply_wanted = False
         self._age = 0
-        self._decoder = Decoder(typed=typed, codec=codec, facts=facts)
+        self._screened: Collection[int] = () if screen is None else screen.tables
+        self._decoder = Decoder(typed=typed, codec=codec, facts=facts, loading=self._screened)
         self._decode = self._decoder.decode
         self._resume = resume
         self._repeats_until = 0
@@ -80,7 +93,7 @@ class Sequencer:
         self._index = 0
         self._skip: float = 0
         self._screen = screen
-        self._screened: Sized = () if screen is None else screen.tables
+        self._watermark: bytes | None = None  # In this transaction, and to be paused at.
         self._held: Event | None = None
 
     @property
@@ -151,12 +164,12 @@ class Sequencer:
         self._index = index = self._index + 1
         if event.op is _MESSAGE:
             if not self._wants(event):
+                self._hidden_message(event, lsn)
                 return
         elif self._screened:
             assert self._screen is not None
-            if (screened := self._screen.screen(event)) is None:
+            if not self._screen.screen(event, lsn, self._origin[0] or 0, self._decoder.as_text):
                 return
-            event = screened
         if index <= self._skip:
             return
         event._at = lsn, index
@@ -164,6 +177,12 @@ class Sequencer:
         if self._held is not None:
             self.events.append(self._held)
         self._held = event
+
+    def _hidden_message(self, message: Event, lsn: int) -> None:
+        content = message.content or b""
+        is_watermark = message.prefix == PREFIX and content.startswith(WATERMARK)
+        if is_watermark and self._screen is not None and self._screen.watermark(content, lsn):
+            self._watermark = content
 
     def _wants(self, message: Event) -> bool:
         return self._messages and message.prefix != PREFIX
@@ -191,6 +210,10 @@ class Sequencer:
         lsn, end_lsn = _commit(frame)
         if lsn != self._commit_lsn or end_lsn <= lsn:
             raise DecodeError("a commit does not match the transaction that was begun")
+        if self._watermark is not None:
+            self.paused_on, self.question = frame, Arrival(self._watermark, lsn, end_lsn)
+            self._watermark = None
+            return
         self._end(end_lsn, self._held)
         self._commit_lsn = self._held = None
 

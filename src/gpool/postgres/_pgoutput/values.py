@@ -31,6 +31,7 @@ _FIRST_CUSTOM_OID = 10_000
 _TEXT_OIDS = {18, 19, 25, 1042, 1043}
 _ESCAPE = re.compile(r"\\(.)")
 _ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+_ESCAPING = {ord(char): "\\" + letter for letter, char in (_ESCAPES | {"\\": "\\"}).items()}
 
 
 def converter(columns: Iterable[tuple[str, int]]) -> Convert:
@@ -87,6 +88,11 @@ def split_copy_line(line: Buffer) -> list[str] | list[str | None]:
     if "\\" not in text:
         return fields
     return [None if field == r"\N" else _ESCAPE.sub(_unescape, field) for field in fields]
+
+
+def copy_field(value: str | None) -> bytes:
+    """Return a value as `COPY ... TO` writes it."""
+    return rb"\N" if value is None else value.translate(_ESCAPING).encode("utf-8", ERRORS)
 
 
 def _unescape(found: re.Match[str]) -> str:

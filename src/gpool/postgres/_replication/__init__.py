@@ -7,6 +7,7 @@ travels back. `Producer` is the task that runs all of that. For each new link, i
 """
 
 from .._source.options import SubscriberOptions
+from .consumers import subscribe_raw
 from .subscriber import Subscriber, open_subscriber
 
-__all__ = ["Subscriber", "SubscriberOptions", "open_subscriber"]
+__all__ = ["Subscriber", "SubscriberOptions", "open_subscriber", "subscribe_raw"]

@@ -1,8 +1,12 @@
 """What gpool's own consumers may ask of a subscriber, beyond its public methods."""
 
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Any
 
+from ...cdc._stream import BufferedStream
 from .._catalog.publications import Published
+from .._source.options import read_request
 from .._sql.oneshot import fetch
 from .subscriber import Subscriber
 
@@ -25,3 +29,19 @@ async def published_tables(subscriber: Subscriber) -> Published:
     publisher = subscriber._publisher
     await publisher.refresh()
     return publisher.published
+
+
+def subscribe_raw(
+    subscriber: Subscriber,
+    *,
+    after: str | None = None,
+    snapshot: bool = False,
+    manual_ack: bool = False,
+    heartbeats: bool = False,
+    buffer: int | None = None,
+) -> AbstractAsyncContextManager[BufferedStream]:
+    """Open an incremental stream of text values, whose loads come as `RawRows`."""
+    config = subscriber._config
+    flags = {"snapshot": snapshot, "manual_ack": manual_ack, "heartbeats": heartbeats}
+    request = read_request(config, after, incremental=True, raw_rows=True, **flags)
+    return subscriber._stream(replace(config, typed=False, buffer=buffer or config.buffer), request)

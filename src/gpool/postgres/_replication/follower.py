@@ -14,12 +14,13 @@ import psycopg
 import trio
 
 from ..._api.errors import Error
-from ...cdc import Op
+from ...cdc import DecodeError, Op, PublicationMissingError
 from ...cdc._checkpoint import NO_HOLD
 from ...cdc._event import new_mark
 from ...cdc._position import NOWHERE
 from .._catalog import identity, publications, slots
 from .._catalog.queries import query, require_version
+from .._loading.chunk_reader import require_watermarks
 from .._pgoutput.sequencer import Sequencer
 from .._source.connection import ReplicationConnection, close, ordinary_link
 from .._source.history import History
@@ -102,6 +103,8 @@ class Follower:
         await publications.require(connection.link, config.publication)
         if not self._has_started:
             async with ordinary_link(config.control) as link:
+                if self._parts.request.incremental:
+                    await require_watermarks(link, connection.history.database)
                 problems = await identity.find_problems(link, config.publication)
                 await self._parts.lookups.read(link)
             problems.refuse_wrong_events()
@@ -122,8 +125,8 @@ class Follower:
             with connection.expecting_answers():
                 command = f"ALTER_REPLICATION_SLOT {quote(parts.config.slot)} (FAILOVER true)"
                 await query(connection.link, command)
-        ledger.rewind()
         start = min(ledger.replay_from or plan.at[0], plan.at[0])
+        ledger.rewind(start, plan.at[0], connection.history.end)
         if parts.config.schema_changes:
             await parts.tracking.resume(start, plan.at[0])
         pump = Pump(connection, self._new_sequencer(plan, connection.codec), parts)
@@ -133,7 +136,15 @@ class Follower:
         if is_first and request.heartbeats and request.after == NOWHERE:
             parts.buffer.put([new_mark(Op.HEARTBEAT, plan.at[0])])
         self._reconnector.link_works()
-        await pump.run()
+        try:
+            await pump.run()
+        except (DecodeError, PublicationMissingError):
+            # A program may have chosen its position to get past what cannot be read. The stream
+            # was reading that part only in case it had an unfinished load.
+            by_choice = request.origin is None and not parts.config.schema_changes
+            if not (by_choice and pump.sequencer.is_repeating and not ledger.is_due):
+                raise
+            ledger.give_up_replay()
 
     def _new_sequencer(self, plan: Resume, codec: str) -> Sequencer:
         parts, config, ledger = self._parts, self._parts.config, self._parts.loader.ledger
@@ -149,7 +160,7 @@ class Follower:
             publication=config.publication,
             on_change=parts.on_schema_change,
             typed=typed,
-            fills=False,
+            fills=parts.request.incremental,
             messages=messages,
             codec=codec,
             facts=facts,

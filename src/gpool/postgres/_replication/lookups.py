@@ -10,7 +10,7 @@ import trio
 
 from ..._util.observers import Observers
 from ...cdc import LSN
-from .._catalog import tables
+from .._catalog import tables, unlocked
 from .._catalog.queries import query
 from .._pgoutput.facts import Described, Facts
 from .._source.connection import ordinary_link
@@ -32,7 +32,7 @@ class Lookups:
     async def read(self, link: Link, only: Collection[int] | None = None) -> None:
         """Learn of the tables with these OIDs, or of all that are published."""
         [(now,)] = await query(link, _NOW)
-        for table in await tables.describe(link, self._config.publication, only):
+        for table in await unlocked.describe(link, self._config.publication, only):
             self.facts.learn(table.oid, table.subject.columns, table.key_is_partial, LSN(now))
 
     async def answer(self, table: Described, commit_lsn: int) -> None:

@@ -36,7 +36,7 @@ class Parts:
         buffer, outage = EventBuffer(config.buffer), Outage(config.reconnect_timeout)
         tracking = Tracking(config, observers.warn, lambda: buffer.acks.confirmable)
         lookups = Lookups(config, observers)
-        loader = Loader(config, buffer, outage, observers, tracking)
+        loader = Loader(config, request, buffer, outage, observers, tracking)
         return cls(
             config, request, observers, on_schema_change, buffer, outage, lookups, loader, tracking
         )

@@ -127,8 +127,9 @@ def _other_reader(request: Request, memory: Memory, slot: ReplicationSlot) -> Ex
 
 def _earliest_needed(config: Config, request: Request, at: At) -> int:
     """Return how far back the log may say that a load is due. 0 means as far as the slot goes."""
-    if not config.schema_changes:
-        return at[0]
-    if request.origin is not None and request.origin.tracking:
-        return request.origin.hold.lsn or at[0]
-    return 0  # A bare position does not say whether a load was owed.
+    origin = request.origin
+    if origin is not None and (origin.tracking or not config.schema_changes):
+        return origin.hold.lsn or at[0]
+    if config.start_lsn and not config.schema_changes:
+        return at[0]  # The program has asked to pass over all that lies before it.
+    return 0  # A bare position does not say whether a load was unfinished.

@@ -22,7 +22,8 @@ from ..._util.nursery import open_background
 from ...cdc import Op
 from ...cdc._buffer import MAX_BYTES
 from ...cdc._event import new_mark
-from .._pgoutput.sequencer import Sequencer
+from .._pgoutput.facts import Described
+from .._pgoutput.sequencer import Arrival, Sequencer
 from .._source.connection import ReplicationConnection, close
 from .link import ReplicationLink
 from .parts import Parts
@@ -48,6 +49,9 @@ class Pump:
         self._buffer = buffer
         self._loader = parts.loader
         self._ledger = parts.loader.ledger
+        self._chunks = parts.loader.chunks
+        # The mirror commits in the middle of a load, and needs to know where transactions end.
+        self._joins_transactions = not parts.request.raw_rows
         self._heartbeats = parts.request.heartbeats
         self._loading = False
 
@@ -60,17 +64,27 @@ class Pump:
             background.start_soon(self._keep_time)
             background.start_soon(self._watch_for_shutdown)
             background.start_soon(self._watch_for_promotion)
+            if self._chunks is not None:
+                background.start_soon(
+                    self._chunks.run, self._connection, self.sequencer, self.link.report
+                )
             self.link.report(ask_for_reply=True)
             while True:
-                self.sequencer.pause_at(self._next_pause() if self._ledger.is_due else math.inf)
+                self.sequencer.pause_at(
+                    self._next_pause() if self._ledger.snapshot_is_due else math.inf
+                )
                 await self._read_until_paused()
                 self._loading = True
-                if self._ledger.is_due:  # An owed table may have been dropped meanwhile.
+                if self._ledger.snapshot_is_due:  # An owed table may have been dropped meanwhile.
                     await self._loader.load_due(self._connection.connector, self._read_to)
                 self._loading = False
+                if self._chunks is not None:
+                    self._chunks.wake()
 
     def load_was_requested(self) -> None:
-        if not self._loading:
+        if self._chunks is not None:
+            self._chunks.wake()
+        elif not self._loading:
             self.sequencer.pause_at(self._next_pause())
             self.link.report(ask_for_reply=True)  # On an idle link, the reply wakes the pump.
 
@@ -92,11 +106,13 @@ class Pump:
 
     async def _read_until_paused(self) -> None:
         link, sequencer, buffer = self.link, self.sequencer, self._buffer
-        if sequencer.paused_on is not None:
+        if sequencer.paused_on is not None and sequencer.question is None:
             await self._resume()
         while sequencer.paused_on is None or sequencer.question is not None:
             if sequencer.question is not None:
                 await self._resume()
+                if sequencer.paused_on is None and self._can_load():
+                    return
                 continue
             if buffer.full:
                 await self._wait_for_room()
@@ -113,17 +129,20 @@ class Pump:
 
     def _can_load(self) -> bool:
         """Say whether an owed load can begin now. If it must wait, have the sequencer pause."""
-        if self._loading or not self._ledger.is_due:
+        if self._loading or not self._ledger.snapshot_is_due:
             return False
         self.sequencer.pause_at(self._next_pause())
         return self.sequencer.is_at_rest and not self._buffer.acks.latest[1]
 
     async def _resume(self) -> None:
-        if callable(question := self.sequencer.question):
-            await question()
-        elif question is not None:
+        question = self.sequencer.question
+        if isinstance(question, Described):
             await self._lookups.answer(question, self.sequencer.received)
+        elif callable(question):
+            await question()
         await self._wait_for_room()
+        if isinstance(question, Arrival) and self._chunks is not None:
+            await self._chunks.deliver(question, self._connection.codec)
         self.sequencer.resume()
         self._deliver()
 
@@ -135,14 +154,17 @@ class Pump:
         sequencer, ledger = self.sequencer, self._ledger
         if sequencer.events:
             events = sequencer.take_events()
-            if ledger.is_broken:
+            if ledger.is_broken and self._joins_transactions:
                 # These changes lie between a broken load and its next attempt. They join the
                 # load's transaction, or a consumer would commit half a table at their end.
                 for event in events:
                     event.ends_transaction = False
             self._buffer.put(events)
-        if ledger.replay_from and sequencer.is_at_rest:
-            ledger.settle()
+        if ledger.replay_from:
+            if sequencer.is_at_rest:
+                ledger.settle()
+            if self._chunks is not None:
+                self._chunks.wake()
         if not (self._heartbeats or ledger.is_broken):
             self._buffer.acks.advance((sequencer.reached, 0))
         if sequencer.take_reply_request():
@@ -152,7 +174,7 @@ class Pump:
 
     def note_progress(self) -> None:
         # While a load is waiting, it is the load that has to get further.
-        if not self._ledger.is_due:
+        if not self._ledger.snapshot_is_due:
             reached = self.sequencer.reached
             self._outage.stream_reached(max(self._buffer.acks.latest, (reached, 0)))
             if reached >= self._connection.history.end:

@@ -76,6 +76,7 @@ class Subscriber(cdc.Subscriber):
         manual_ack: bool = False,
         heartbeats: bool = False,
         typed: bool | None = None,
+        incremental: bool = False,
     ) -> AbstractAsyncContextManager[cdc.CheckpointStream, None]:
         """Stream changes for the length of an `async with` block.
 
@@ -85,12 +86,18 @@ class Subscriber(cdc.Subscriber):
             manual_ack: Count an event as done only on `stream.ack(event)`.
             heartbeats: Deliver idle progress as events, so that a gap can be proven.
             typed: Overrides the subscriber's option, for this stream.
+            incremental: Read every load in chunks, between live changes, so that it can resume.
 
         Leaving the block confirms what is done and frees the slot, even when cancelled.
         """
         self._check_open()
         request = read_request(
-            self._config, after, snapshot=snapshot, manual_ack=manual_ack, heartbeats=heartbeats
+            self._config,
+            after,
+            snapshot=snapshot,
+            manual_ack=manual_ack,
+            heartbeats=heartbeats,
+            incremental=incremental,
         )
         config = self._config
         if typed is not None:
@@ -99,18 +106,18 @@ class Subscriber(cdc.Subscriber):
         return opening  # type: ignore[no-any-return]
 
     @asynccontextmanager
-    async def _stream(
-        self, config: Config, request: Request
-    ) -> AsyncIterator[cdc.CheckpointStream]:
+    async def _stream(self, config: Config, request: Request) -> AsyncIterator[BufferedStream]:
         self._check_open()
         if self._producer is not None and not self._producer.finished.is_set():
             raise cdc.AlreadySubscribedError(
                 "this subscriber has a stream open, and a slot serves one consumer. To share "
                 "its events among tasks, use subscribe(manual_ack=True)"
             )
-        watch = Watch(self._config, self._publisher, self._observers)
+        watch = Watch(
+            self._config, self._publisher, self._observers, warn_of_generated=not request.raw_rows
+        )
         parts = Parts.assemble(config, request, self._observers, watch.wake)
-        self._producer = producer = Producer(parts, self._last_known)
+        self._producer = producer = Producer(parts, lambda: self._publisher.published)
         self._background.start_soon(producer.run, name=f"gpool stream of {self._config.slot}")
         try:
             try:
@@ -179,12 +186,6 @@ class Subscriber(cdc.Subscriber):
 
     def is_tracking(self, table: Table) -> bool:
         return self._publisher.published.find(TableName.parse(table)) is not None
-
-    def _last_known(self, table: Table) -> tuple[TableName, int | None]:
-        """Return a table's full name and OID if it is in the list, which may be out of date."""
-        [name], published = table_names([table]), self._publisher.published
-        found = published.find(name)
-        return (found, published.names[found]) if found else (name, None)
 
     async def verify_table(self, table: Table) -> bool:
         name = TableName.parse(table)

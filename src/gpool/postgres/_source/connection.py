@@ -62,6 +62,12 @@ async def ordinary_link(connector: Connector) -> AsyncIterator[Link]:
         await close(link)  # noqa: ASYNC102 - shields itself
 
 
+def _no_more_timeouts(link: Link) -> str:
+    """These are not among the pinned settings, because some versions would refuse to connect."""
+    later = "SET transaction_timeout = 0;" if version_of(link) >= 17 else ""
+    return f"SET idle_session_timeout = 0; {later}"
+
+
 def same_host(connector: Connector, link: Link) -> Connector:
     """Return a connector to the very server that `link` reached, of all that are listed."""
     found = {key: getattr(link.pgconn, key).decode() for key in ("host", "hostaddr", "port")}
@@ -89,10 +95,7 @@ class ReplicationConnection:
         async def set_up(link: Link) -> ReplicationConnection:
             require_version(link, 14, "change data capture")
             await require_logical(link)
-            script = "SET idle_session_timeout = 0;"
-            if version_of(link) >= 17:
-                script += "SET transaction_timeout = 0;"
-            [(timeout,)] = await query(link, script + _SENDER_TIMEOUT)
+            [(timeout,)] = await query(link, _no_more_timeouts(link) + _SENDER_TIMEOUT)
             history = await History.read(link, slot)
             if history.is_standby:
                 require_version(link, 16, "decoding on a standby")
@@ -108,13 +111,21 @@ class ReplicationConnection:
         params = connector.params | {"replication": "database"}
         return await replace(connector, params=params, settings=_PINNED).connect(set_up)
 
+    @asynccontextmanager
+    async def pinned_link(self) -> AsyncIterator[Link]:
+        """Make an ordinary connection to the same server, with the same settings."""
+        async with ordinary_link(replace(self.connector, settings=_PINNED)) as link:
+            with self.expecting_answers():
+                await query(link, _no_more_timeouts(link))
+            yield link
+
     @contextmanager
-    def expecting_answers(self) -> Iterator[None]:
+    def expecting_answers(self, times: int = 1) -> Iterator[None]:
         """Put a time limit on commands that are quick on a live link, to notice a dead one."""
-        with trio.move_on_after(self.sender_timeout):
+        with trio.move_on_after(seconds := self.sender_timeout * times):
             yield
             return
-        raise psycopg.OperationalError(f"the server has been silent for {self.sender_timeout:g} s")
+        raise psycopg.OperationalError(f"the server has been silent for {seconds:g} s")
 
 
 def is_transient(error: BaseException) -> bool:

@@ -42,6 +42,7 @@ class SubscriberOptions(TypedDict, total=False):
     start_lsn: int | str
     standby_interval: float | None
     buffer: int
+    chunk_size: int
     typed: bool
     messages: bool
     schema_changes: bool
@@ -67,6 +68,7 @@ class Config:
     start_lsn: int
     standby_interval: float
     buffer: int
+    chunk_size: int
     typed: bool
     messages: bool
     schema_changes: bool
@@ -84,6 +86,9 @@ class Request:
     snapshot: bool
     manual_ack: bool
     heartbeats: bool
+    incremental: bool = False
+    raw_rows: bool = False
+    """Deliver a load's rows as `RawRows`. Only gpool's own consumers can ask for that."""
 
 
 def read_options(conninfo: str, options: dict[str, Any]) -> Config:
@@ -118,6 +123,7 @@ def read_options(conninfo: str, options: dict[str, Any]) -> Config:
         start_lsn=_start_lsn(options.get("start_lsn", 0)),
         standby_interval=checks.seconds("standby_interval", options.get("standby_interval", 10)),
         buffer=checks.count("buffer", options.get("buffer", 256), least=1),
+        chunk_size=checks.count("chunk_size", options.get("chunk_size", 10_000), least=1),
         typed=flag("typed"),
         messages=flag("messages"),
         schema_changes=flag("schema_changes"),

@@ -23,7 +23,7 @@ from typing import Protocol
 from ...cdc import Event, Op
 from ...cdc._event import Subject
 from ...cdc._position import At
-from .._pgoutput.decoder import PREFIX
+from .._pgoutput.decoder import PREFIX, WATERMARK
 from .._pgoutput.facts import Facts
 from .._pgoutput.sequencer import Screen, Sequencer
 from .announcements import Announcement, departure, tracking_missing
@@ -31,7 +31,6 @@ from .shapes import Json, Shape
 from .tracking import Tracking
 
 EVERY_TABLE = 0  # In place of an OID.
-WATERMARK = b"gpool-load "  # Loads begin their own messages with this.
 
 
 class Debts(Screen, Protocol):
@@ -42,6 +41,8 @@ class Debts(Screen, Protocol):
     def forget(self, oid: int) -> None: ...
 
     def expect_stragglers(self, lsn: int) -> None: ...
+
+    def note_migration(self, xid: int) -> None: ...
 
 
 class Tracker(Sequencer):
@@ -132,6 +133,7 @@ class Tracker(Sequencer):
                 self._on_change()
             return None
         self._on_change()
+        self._ledger.note_migration(self._origin[0] or 0)
         if "table" in fields:
             self._tracking.met_announcement(lsn)
             return self._announced(Announcement(fields, self._publication), lsn)
