@@ -121,8 +121,8 @@ BEGIN
     -- A list could be very long. Two sets of OIDs have the same sum of fifth powers only by a
     -- freak, and a subscriber can add a new partition to the sum.
     'partitions', CASE WHEN t.relkind <> 'p' THEN 0 ELSE (
-      SELECT coalesce(trunc(sum(part::int8::numeric ^ 5)), 0)
-      FROM unnest(gpool_tracking.partitions(rel)) part) END,
+      SELECT coalesce(sum(n * n * n * n * n), 0)
+      FROM unnest(gpool_tracking.partitions(rel)::int8[]::numeric[]) n) END,
     'primary_key', coalesce(
       (SELECT conkey FROM pg_constraint WHERE conrelid = rel AND contype = 'p'), '{}'),
     'columns', coalesce(a.columns, '[]'),

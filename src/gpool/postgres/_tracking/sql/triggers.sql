@@ -39,20 +39,19 @@ END $$;
 -- table at all. Describing every table that might have changed would be slow. So the triggers
 -- first compare *marks*: each is an OID, followed by text that differs if that object has changed.
 
+-- A command changes a table's descendants only by adding or removing them, or along with the
+-- table's own columns, indexes or schema. A row of the catalog moves whenever it is changed.
 CREATE FUNCTION gpool_tracking.family_marks(rels oid[]) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN ARRAY(
-    -- Where a table's ancestors are decides which publications it is in.
-    WITH RECURSIVE tree(rel, version, path) AS (
-      SELECT oid, ctid, relnamespace::text FROM pg_class WHERE oid = ANY (rels) AND relhassubclass
-      UNION ALL
-      SELECT c.oid, c.ctid, path || '/' || inhparent || '/' || c.relnamespace
-      FROM tree JOIN pg_inherits ON inhparent = rel JOIN pg_class c ON c.oid = inhrelid)
-    SELECT concat(rel, ' ', version, path,
-      ARRAY(SELECT ctid FROM pg_attribute WHERE attrelid = rel AND attnum > 0),
-      ARRAY(SELECT ctid FROM pg_index WHERE indrelid = rel))
-    FROM tree);
+    SELECT member || ' ' || version FROM (
+      SELECT oid, hashtextextended(concat(oid, relnamespace,
+        ARRAY(SELECT ctid FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY 1),
+        ARRAY(SELECT ctid FROM pg_index WHERE indrelid = c.oid ORDER BY 1)), 0)::text
+      FROM pg_class c WHERE oid = ANY (rels) AND relhassubclass OFFSET 0
+    ) head(rel, version), unnest(gpool_tracking.descendants(ARRAY[rel]) || ARRAY(
+      SELECT inhrelid FROM pg_inherits WHERE inhparent = rel AND inhdetachpending)) member);
 END $$;
 
 -- The OID is that of a listed table, or of a listed schema.
@@ -178,7 +177,8 @@ BEGIN
         WHEN object_type = 'index' THEN (
           SELECT min(indrelid) FROM pg_index
           WHERE indexrelid = objid AND (indisprimary OR indisreplident)) END) found(rel)
-      WHERE NOT is_temporary;
+      -- The end of ALTER TABLE names its table anyway.
+      WHERE NOT is_temporary AND (tg_tag <> 'ALTER TABLE' OR object_type = 'table');
     ELSE
       SELECT coalesce(array_agg(objid) FILTER (WHERE classid = 'pg_class'::regclass
           AND object_type NOT IN ('index', 'sequence', 'materialized view')), '{}'),
