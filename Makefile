@@ -58,7 +58,15 @@ checks: $(VENV)/.group-dev
 docs: $(VENV)/.group-docs
 	$(BIN)/mkdocs build --strict --quiet
 
-bench: $(VENV)/.group-bench $(VENV)/.group-bench-no-deps
+# Ratios depend on how Python was built, and a distribution's optimised build is what users have.
+BENCH_PYTHON ?= /usr/bin/python3
+BENCH_VENV ?= .venv-bench
+.PHONY: bench-here
+
+bench:
+	@$(MAKE) --no-print-directory bench-here PYTHON=$(BENCH_PYTHON) VENV=$(BENCH_VENV)
+
+bench-here: $(VENV)/.group-bench $(VENV)/.group-bench-no-deps
 	@scripts/install pgbouncer
 	@scripts/install mariadb
 	$(WITH_SERVER) -m benchmarks $(ARGS)

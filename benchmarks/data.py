@@ -14,6 +14,7 @@ READ = "SELECT * FROM updated WHERE id = $1"
 UPDATE = "UPDATE updated SET score = $1 WHERE id = $2"
 INSERT = "INSERT INTO sink VALUES ($1, $2, $3, $4, $5, $6)"
 INSERT_ONE = "INSERT INTO logged (id) VALUES ($1) RETURNING id"
+INSERT_TEXT = "INSERT INTO logged (id, created) VALUES ($1, $2) RETURNING id"
 
 
 def row(id: int) -> tuple[Any, ...]:

@@ -149,6 +149,19 @@ class Named(Gpool):
         return self.pool.fetchrow(data.NAMED_POINT, params={"id": id})
 
 
+class WritesText(Gpool):
+    """Gives a str for a timestamp. Without a cast, that keeps a write from being prepared."""
+
+    def __init__(self, cast: bool, multiplexed: bool) -> None:
+        super().__init__()
+        self.sql = data.INSERT_TEXT.replace("$2", "$2::timestamptz" if cast else "$2")
+        self.multiplexed = multiplexed
+
+    def insert(self, id: int) -> Awaitable[Any]:
+        runner = self.pool.multiplexed if self.multiplexed else self.pool
+        return runner.fetchrow(self.sql, id, "2026-01-01 12:00+00")
+
+
 class Asyncpg(AlikeCalls, OnUvloop):
     def __init__(self, tuned: bool, **options: Any) -> None:
         self.tuned, self.options = tuned, options
@@ -237,6 +250,10 @@ POOLS: dict[str, Any] = {
     "gpool, multiplexed": Multiplexed(),
     "a bare pipeline": BarePipeline(),
     "gpool, named parameters": Named(),
+    "gpool, no cast": WritesText(cast=False, multiplexed=False),
+    "gpool, with a cast": WritesText(cast=True, multiplexed=False),
+    "gpool, multiplexed, no cast": WritesText(cast=False, multiplexed=True),
+    "gpool, multiplexed, with a cast": WritesText(cast=True, multiplexed=True),
     "gpool with reset_query": Gpool(reset_query="DISCARD ALL"),
     "gpool through PgBouncer": Gpool(statement_cache_capacity=0),
     "tuned asyncpg": Asyncpg(tuned=True),

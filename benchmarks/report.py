@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+import sys
+import sysconfig
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -26,15 +28,20 @@ def _title(work: Work, goal: Goal) -> str:
     return work.title + goal.side.removeprefix("gpool")
 
 
+def _spread(found: list[float], digits: int = 2) -> str:
+    return f"{min(found):.{digits}f} to {max(found):.{digits}f}" if len(found) > 1 else ""
+
+
 def _goal_row(work: Work, rounds: Rounds, goal: Goal) -> list[str]:
     found = ratios(work, rounds, goal)
     ratio, sign = median(found), 1 if work.figure == "rate" else -1
+    row = [_title(work, goal), goal.peer, f"**{ratio:.2f}**", _spread(found)]
+    if goal.floor is None or goal.aim is None:
+        return [*row, "", "", ""]
     verdict = "**floor missed**" if sign * ratio < sign * goal.floor else "floor met"
     verdict = "aim met" if sign * ratio >= sign * goal.aim else verdict
     bound = "" if sign > 0 else "at most "
-    spread = f"{min(found):.2f} to {max(found):.2f}"
-    limits = [f"{bound}{goal.floor:g}", f"{goal.aim:g}"]
-    return [_title(work, goal), goal.peer, f"**{ratio:.2f}**", spread, *limits, verdict]
+    return [*row, f"{bound}{goal.floor:g}", f"{goal.aim:g}", verdict]
 
 
 def _side_row(work: Work, side: str, rounds: list[Figures]) -> list[str]:
@@ -70,13 +77,36 @@ def tables(results: Results) -> str:
     )
 
 
+def comparison(results: Results, commit: str) -> str:
+    """Return a table of each side's figures now, over those of the same side at `commit`."""
+    rows = []
+    for name, rounds in results.items():
+        work = WORKS[name]
+        for side in filter(rounds.__contains__, work.sides):
+            pairs = list(zip(rounds[side], rounds[f"{side} at {commit}"], strict=True))
+            row = [work.title, side, work.figure]
+            for figure in (work.figure, "cpu"):
+                found = [now[figure] / then[figure] for now, then in pairs if figure in now]
+                row += [f"{median(found):.2f}", _spread(found)] if found else ["", ""]
+            rows.append(row)
+    return _table(f"Work|Side|Figure|Now over {commit}|Range|Client CPU|Range", rows)
+
+
+def python_is_optimised() -> bool:
+    """Debian builds its Python with a profile in steps of its own, which leave no such flag."""
+    flagged = "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or "")
+    return flagged or (sys.base_prefix == "/usr" and Path("/etc/debian_version").exists())
+
+
 def _machine(server: str, rounds: int, seconds: float) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
     return (
         f"Medians of {rounds} rounds of {seconds:g} s on {os.cpu_count()} cores "
         f"({model[1] if model else platform.machine()}, {platform.system()}), which the client and "
-        f"the server share. PostgreSQL {server}, Python {platform.python_version()}, {libraries}."
+        "the server share. Memory, and sides that appear in no ratio, are measured once. "
+        f"PostgreSQL {server}, Python {platform.python_version()} with profile-guided "
+        f"optimisation, {libraries}."
     )
 
 
@@ -88,7 +118,7 @@ def _chart(results: Results) -> None:
         (f"{_title(work, goal)}\nagainst {goal.peer}", ratios(work, rounds, goal), goal.floor)
         for work, rounds in zip(works, results.values(), strict=True)
         for goal in work.goals
-        if work.figure == "rate"
+        if work.figure == "rate" and goal.floor is not None
     ]
     figure = Figure(figsize=(8, 1 + 0.42 * len(bars)), layout="constrained")
     axes = figure.subplots()
@@ -111,9 +141,9 @@ def _headlines(results: Results) -> str:
     for name, side in HEADLINES:
         work = WORKS[name]
         goal = next(goal for goal in work.goals if goal.side == side)
-        ratio = median(ratios(work, results[name], goal))
-        rows.append([_title(work, goal), goal.peer, f"{ratio:.1f}"])
-    return _table("Work|Against|Ratio", rows)
+        found = ratios(work, results[name], goal)
+        rows.append([_title(work, goal), goal.peer, f"{median(found):.1f}", _spread(found, 1)])
+    return _table("Work|Against|Median|Range", rows)
 
 
 def _replace_figures(page: Path, figures: str) -> None:

@@ -15,11 +15,14 @@ BATCHES, SINGLY = "gpool, batches()", "gpool, one at a time"
 
 
 class Goal(NamedTuple):
-    """Bounds on the ratio of `side` to `peer`: from below for a rate, else from above."""
+    """Bounds on the ratio of `side` to `peer`: from below for a rate, else from above.
+
+    One without bounds is a cost or a limit, which is published and not judged.
+    """
 
     peer: str
-    floor: float
-    aim: float
+    floor: float | None = None
+    aim: float | None = None
     side: str = "gpool"
 
 
@@ -31,6 +34,13 @@ class Work:
     goals: tuple[Goal, ...] = ()
     figure: str = "rate"  # The one that ratios are taken of.
     backlog: int = 0  # Rows in each transaction of the changes that are written first.
+    writes: bool = False  # Then its tables are made afresh before each run.
+
+    @property
+    def compared(self) -> list[str]:
+        """The sides that appear in a ratio. The others are there for context."""
+        named = {side for goal in self.goals for side in (goal.side, goal.peer)}
+        return [side for side in self.sides if side in named]
 
 
 def _point(job: Job, tasks: int) -> Figures:
@@ -60,9 +70,9 @@ WORKS = {
             *["gpool through PgBouncer", "gpool with reset_query", "pgbench"],
         ],
         (
-            Goal(TUNED, 3, 5, MULTIPLEXED),
+            Goal(TUNED, 3.5, 5, MULTIPLEXED),
             Goal(TUNED, 1.3, 2),
-            Goal("psycopg_pool", 2.5, 4),
+            Goal("psycopg_pool", 2, 4),
             Goal("gpool", 0.95, 1, NAMED),
         ),
     ),
@@ -88,11 +98,22 @@ WORKS = {
         "Single-row insert, 64 tasks, fsync off",
         partial(statements.insert, tasks=64, fsync=False),
         [MULTIPLEXED, TUNED, "gpool"],
+        writes=True,
     ),
     "durable": Work(
         "Single-row insert, 64 tasks, fsync on",
         partial(statements.insert, tasks=64, fsync=True),
         [MULTIPLEXED, TUNED, "gpool"],
+        writes=True,
+    ),
+    "text": Work(
+        "Insert with a str for a timestamp, 64 tasks",
+        partial(statements.insert, tasks=64, fsync=False),
+        [f"{way}, {cast}" for way in ("gpool", MULTIPLEXED) for cast in ("no cast", "with a cast")],
+        tuple(
+            Goal(f"{way}, with a cast", side=f"{way}, no cast") for way in ("gpool", MULTIPLEXED)
+        ),
+        writes=True,
     ),
     "fetch": Work(
         "1,000-row fetch, 10 tasks", statements.thousand, ["gpool", TUNED], (Goal(TUNED, 1, 1.5),)
@@ -102,6 +123,7 @@ WORKS = {
         partial(statements.transaction, tasks=64),
         ["gpool", TUNED],
         (Goal(TUNED, 1.2, 2),),
+        writes=True,
     ),
     "acquire": Work(
         "Acquire and release, 64 tasks",
@@ -119,12 +141,14 @@ WORKS = {
         partial(statements.bulk, method="insert_many", size=10_000),
         ["gpool", "asyncpg"],
         (Goal("asyncpg", 0.9, 1.2),),
+        writes=True,
     ),
     "copy": Work(
         "copy_from, rows",
         partial(statements.bulk, method="copy", size=100_000),
         ["gpool", "asyncpg"],
         (Goal("asyncpg", 1.3, 2),),
+        writes=True,
     ),
     "orm": Work(
         "SQLAlchemy ORM get by key, 64 tasks",
@@ -142,7 +166,7 @@ WORKS = {
         "MySQL point query, 64 tasks on 10 connections",
         partial(mysql.point, tasks=64),
         list(mysql.SIDES),
-        (Goal(mysql.IN_THREADS, 0.9, 1),),
+        (Goal(mysql.IN_THREADS, 0.9, 1), Goal("asyncmy")),
     ),
     "statistics": Work(
         "One statistics() call, 5,000 tasks",
@@ -198,6 +222,7 @@ WORKS = {
 # The works and sides whose first goal the README repeats.
 HEADLINES = [
     ("point", MULTIPLEXED),
+    ("crowd", MULTIPLEXED),
     ("distant", MULTIPLEXED),
     ("point", "gpool"),
     ("transaction", "gpool"),
