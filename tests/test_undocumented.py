@@ -1,6 +1,7 @@
 """If one of these fails, psycopg has moved something: see postgres/_wire/undocumented.py."""
 
 import psycopg
+import pytest
 from psycopg import pq
 from psycopg.adapt import PyFormat, Transformer
 
@@ -18,6 +19,19 @@ def test_format_row_text_appends_an_escaped_line():
     out = bytearray(b"before\n")
     undocumented.format_row_text([1, "a\tb", None], Transformer(), out)
     assert out == b"before\n1\ta\\tb\t\\N\n"
+
+
+def test_format_row_binary_appends_a_counted_row():
+    out, transformer = bytearray(b"before"), Transformer()
+    transformer.set_dumper_types([psycopg.postgres.types["int4"].oid] * 2, pq.Format.BINARY)
+    undocumented.format_row_binary([1, None], transformer, out)
+    assert out == b"before" + bytes.fromhex("0002 00000004 00000001 ffffffff")
+
+
+def test_libpq_can_be_asked_for_a_sync_without_a_flush():
+    assert undocumented._send_pipeline_sync is not None
+    with pytest.raises(psycopg.OperationalError, match="failed to sync pipeline"):
+        undocumented.sync_without_flush(unconnected())
 
 
 def test_error_from_result_makes_an_exception():

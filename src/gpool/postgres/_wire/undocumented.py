@@ -1,6 +1,8 @@
 """Every name that gpool takes from psycopg beyond its documented API.
 
-tests/test_undocumented.py says which one moved, if one does.
+These are why psycopg's version has an upper bound. Its documented API offers compiled COPY rows,
+and adapters that know a session's settings, only on a connection of its own, which cannot run on
+trio. tests/test_undocumented.py says which name moved, if one does.
 """
 
 import ctypes
