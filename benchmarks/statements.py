@@ -29,7 +29,7 @@ async def crowd(
 
     async def task(number: int) -> None:
         now, id = clock(), number % span
-        while now < deadline:
+        while now < deadline or not durations:  # Starting the tasks may take all the time.
             started, id = now, (id + tasks) % span
             assert (await call(id + 1))[0] == id + 1
             durations.append((now := clock()) - started)
