@@ -229,6 +229,7 @@ BEGIN
     IF types <> '{}' THEN
       messages := messages || gpool_tracking.respelled(types, gpool_tracking.spelling(types));
     END IF;
+    PERFORM convert_to(messages::text, 'UTF8');  -- A database can hold bytes that are no text.
   EXCEPTION WHEN OTHERS THEN
     -- The command goes through, and subscribers ask for these tables to be announced later.
     messages := ARRAY[jsonb_build_object('doubtful', (named || rels)::int8[])];
