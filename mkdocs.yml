@@ -51,6 +51,7 @@ nav:
       - cdc/tables.md
       - cdc/migrations.md
       - cdc/operating.md
+      - mirror.md
       - relay.md
       - relay-kafka.md
       - relay-jetstream.md

@@ -11,6 +11,8 @@ with a `users` table) and `pool`. They may `await` at the top level, and run in 
   If it subscribes, it is stopped in the same way.
 - A page that uses `mysql_url` is given an empty MySQL database under that name.
 - One that uses `nats_url` or `kafka_servers` is given a broker. To run a relay is to subscribe.
+- One that uses `copy_dsn` or `new_dsn` is given another empty database. PostgreSQL's own programs
+  are on the path.
 - A block that needs pgvector comes last on its page. On a server without that extension the page
   stops there, as skipped, or as failed if GPOOL_NEED_PGVECTOR is set.
 """
@@ -34,6 +36,9 @@ import trio
 import gpool
 import gpool.postgres
 from gpool._opening.registry import _factories
+from gpool.testing._programs import find_programs
+
+from .support.servers import temporary_database
 
 ROOT = Path(__file__).parent.parent
 FENCE = re.compile(
@@ -77,11 +82,24 @@ PAGES = [
 ]
 
 
+@pytest.fixture
+def copy_dsn(cluster):
+    with temporary_database(cluster) as conninfo:
+        yield conninfo
+
+
+@pytest.fixture
+def new_dsn(cluster):
+    with temporary_database(cluster) as conninfo:
+        yield conninfo
+
+
 @pytest.mark.parametrize("page", PAGES)
 async def test_page(page, dsn, tmp_path, monkeypatch, request):
     blocks = blocks_of(page)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DATABASE_URL", dsn)
+    monkeypatch.setenv("PATH", str(find_programs()), prepend=os.pathsep)
     monkeypatch.setitem(_factories, "pool", _factories["pool"].copy())  # A page may add a vendor.
     # A real module, since dataclasses and pickle look classes up by its name.
     monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))
@@ -92,7 +110,7 @@ async def test_page(page, dsn, tmp_path, monkeypatch, request):
         vars(module).update(gpool=gpool, trio=trio, dsn=dsn, pool=pool)
         if any("mysql_url" in block for block, _ in blocks):
             module.mysql_url = request.getfixturevalue("mysql_url")
-        for name in ("nats_url", "kafka_servers"):
+        for name in ("nats_url", "kafka_servers", "copy_dsn", "new_dsn"):
             if any(name in block for block, _ in blocks):
                 setattr(module, name, request.getfixturevalue(name))
         async with trio.open_nursery() as nursery:

@@ -24,6 +24,7 @@ MODULES = [
     "gpool",
     "gpool.cdc",
     "gpool.dbapi",
+    "gpool.mirror",
     "gpool.postgres",
     "gpool.relay",
     "gpool.sqlalchemy",
@@ -37,7 +38,7 @@ OPTIONS = {
 PROTOCOL_METHODS = {"__aiter__", "__anext__", "__getitem__", "__iter__", "__len__"}
 # Users are given these and never construct them, so their constructors are free to change.
 GIVEN = {"Connection", "Engine", "Pool", "Server", "Subscriber", "Transaction"}
-GIVEN |= {"Cluster", "Primary", "Relay", "Replica"}
+GIVEN |= {"Cluster", "Mirror", "Primary", "Relay", "Replica"}
 
 
 def parameters(function):

@@ -115,7 +115,7 @@ __all__ = [
 ]
 
 
-_SUBPACKAGES = ("cdc", "dbapi", "postgres", "relay", "sqlalchemy", "testing")
+_SUBPACKAGES = ("cdc", "dbapi", "mirror", "postgres", "relay", "sqlalchemy", "testing")
 
 
 def _import_subpackage(name: str) -> object:

@@ -161,7 +161,7 @@ class Writer(ABC):
     async def refresh_types(self, caught_up: Callable[[], Awaitable[None]]) -> None:  # noqa: B027
         """Follow changes to the source's types of which the stream says nothing."""
 
-    async def inherit(self) -> Inheritance | None:  # noqa: ASYNC910
+    async def inherit(self, name: str) -> Inheritance | None:  # noqa: ASYNC910
         """In a target with no record of this mirror, take over a copy that is there already."""
         return None
 

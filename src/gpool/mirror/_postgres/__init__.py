@@ -1,0 +1,5 @@
+"""A mirror's copy in PostgreSQL."""
+
+from .writer import open_target
+
+__all__ = ["open_target"]
