@@ -16,7 +16,7 @@ from typing import NoReturn, Protocol, cast
 
 import trio
 
-from .._api.errors import InvalidConfigError
+from .._api.errors import Error, InvalidConfigError
 from ..cdc import (
     Event,
     EventStream,
@@ -109,8 +109,8 @@ class Follower:
             try:
                 await stream.caught_up()
                 return True
-            except Exception:
-                # The loop meets the same error, and decides whether another stream follows.
+            except Error:
+                # The stream has failed. The run meets the same error, and decides what follows.
                 return False
             finally:
                 self._waits.remove(scope)

@@ -9,9 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..cdc import Column, SlotLostError
+from ..cdc import Column
 from ..postgres._catalog.publications import Published
-from ..postgres._replication.consumers import fetch_from_source, published_tables, settings_of
+from ..postgres._replication.consumers import (
+    fetch_from_source,
+    has_slot,
+    published_tables,
+    settings_of,
+)
 from ._table import UNKNOWN_TYPE, Field, ValueType
 
 if TYPE_CHECKING:
@@ -63,11 +68,7 @@ class Source:
         return await fetch_from_source(self._subscriber, sql, *args)
 
     async def has_slot(self) -> bool:
-        try:
-            await self._subscriber.slot_status()
-        except SlotLostError:
-            return False
-        return True
+        return await has_slot(self._subscriber)
 
     async def published(self) -> Published:
         return await published_tables(self._subscriber)

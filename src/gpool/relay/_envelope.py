@@ -90,9 +90,7 @@ class Envelopes:
         """A load begins with a truncate, since every consumer knows to drop its rows at one."""
         rest, topics = self._rest(event, table.source), [table.topic]
         if (change := event.change) is not None:
-            value = table.schema_change(
-                change, getattr(change, "fill", {}) if self._with_fill else None, rest
-            )
+            value = table.schema_change(change, change.fill if self._with_fill else None, rest)
             if change.previous not in (None, (event.schema, event.table)):
                 topics.insert(0, table_topic(self._prefix, *change.previous))
         elif event.op in (Op.TRUNCATE, Op.SNAPSHOT):

@@ -110,7 +110,7 @@ async def run(  # noqa: ASYNC114 - gpool never starts it
                 snapshot=snapshot,
                 heartbeats=True,
                 typed=False,
-                **({"incremental": True} if incremental else {}),
+                incremental=incremental,
             )
             try:
                 async with subscription as stream:

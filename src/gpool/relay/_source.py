@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import trio
 
 from .. import InvalidConfigError
-from ..cdc import Event, SlotInUseError, SlotLostError
+from ..cdc import SlotInUseError
 from ..postgres._catalog import publications, slots
 from ..postgres._catalog.queries import array, query
 from ..postgres._loading.snapshot import first_load_slot
+from ..postgres._replication.consumers import config_of, has_slot
 from ..postgres._source.connection import is_transient, ordinary_link
 from ..postgres._source.outage import Outage
 from ..postgres._sql.names import TableName
@@ -96,7 +97,7 @@ class Catalog:
 class Source:
     def __init__(self, subscriber: Subscriber) -> None:
         self._subscriber = subscriber
-        self._config = subscriber._config
+        self._config = config_of(subscriber)
 
     async def _patiently(self, job: Callable[[Outage], Awaitable[T]]) -> T:
         """Try a job again through an outage, for as long as the stream would."""
@@ -110,11 +111,7 @@ class Source:
                     raise
 
     async def has_slot(self) -> bool:
-        try:
-            await self._subscriber.slot_status()
-        except SlotLostError:
-            return False
-        return True
+        return await has_slot(self._subscriber)
 
     async def drop_slot(self) -> None:
         await self._patiently(lambda _: self._subscriber.drop_slot(self._config.slot))
@@ -202,7 +199,3 @@ def _table(*row: Any) -> CatalogTable:
         tuple(relatives),
         is_sent_as_partitions,
     )
-
-
-def table_oid(event: Event) -> int:
-    return event._subject.oid

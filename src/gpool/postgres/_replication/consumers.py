@@ -4,9 +4,10 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any
 
+from ...cdc import SlotLostError
 from ...cdc._stream import BufferedStream
 from .._catalog.publications import Published
-from .._source.options import read_request
+from .._source.options import Config, read_request
 from .._sql.oneshot import fetch
 from .subscriber import Subscriber
 
@@ -17,11 +18,24 @@ def settings_of(subscriber: Subscriber) -> tuple[str, bool]:
     return config.slot, config.schema_changes
 
 
+def config_of(subscriber: Subscriber) -> Config:
+    """For a consumer that makes connections of its own."""
+    return subscriber._config
+
+
 async def fetch_from_source(
     subscriber: Subscriber, sql: str, *args: object
 ) -> list[tuple[Any, ...]]:
     """Run a query on a new connection: to the primary, if the slot is on a standby."""
     return await subscriber._call(subscriber._config.control, fetch, sql, *args)
+
+
+async def has_slot(subscriber: Subscriber) -> bool:
+    try:
+        await subscriber.slot_status()
+    except SlotLostError:
+        return False
+    return True
 
 
 async def published_tables(subscriber: Subscriber) -> Published:

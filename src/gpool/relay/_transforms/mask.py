@@ -19,9 +19,10 @@ from typing import NamedTuple, Self
 
 from ... import InvalidConfigError
 from ...cdc import Column, Event
+from ...cdc._event import table_oid
 from ...postgres._sql.names import Table, TableName, check_name
 from .._format import key_columns
-from .._source import Catalog, CatalogTable, Source, table_oid
+from .._source import Catalog, CatalogTable, Source
 from .locating import locate
 from .record import NeedsTheSource, Transform
 

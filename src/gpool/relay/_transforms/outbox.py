@@ -4,9 +4,10 @@ import logging
 
 from ... import InvalidConfigError
 from ...cdc import Event
+from ...cdc._event import table_oid
 from ...postgres._sql.names import Table, TableName
 from .._format import to_json
-from .._source import Source, table_oid
+from .._source import Source
 from .._topics import outbox_topic
 from .record import NeedsTheSource, Record, Transform
 
