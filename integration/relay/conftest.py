@@ -12,6 +12,7 @@ from ..support.kafka import run_mock_kafka
 from ..support.nats import run_nats
 from .brokers import JetStream, Kafka
 from .helpers import Source
+from .own_sink import OwnSink
 from .shared_kafka import run_shared_kafka
 
 # These need Java or Go, which `make test` does not.
@@ -59,6 +60,11 @@ def kafka(request):
     return Kafka(servers or request.getfixturevalue("mock").servers)
 
 
-@pytest.fixture(params=["jetstream", "kafka"])
+@pytest.fixture
+def own_sink(tmp_path):
+    return OwnSink(tmp_path)
+
+
+@pytest.fixture(params=["jetstream", "kafka", "own_sink"])
 def broker(request):
     return request.getfixturevalue(request.param)

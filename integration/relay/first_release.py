@@ -25,15 +25,20 @@ trio.run(main, *sys.argv[1:])
 """
 
 
+def unpack_first_release(folder):
+    """Return an environment in which Python imports that release."""
+    command = ["git", "-C", Path(__file__).parents[2], "archive", "5db0c01", "src"]
+    subprocess.run(["tar", "-x", "-C", folder], input=subprocess.check_output(command), check=True)
+    return os.environ | {"PYTHONPATH": str(folder / "src")}
+
+
 @asynccontextmanager
 async def first_release_relaying(source, broker, folder):
     """Run it beside the block, from the moment that it has caught up. It is killed at the end."""
-    command = ["git", "-C", Path(__file__).parents[2], "archive", "5db0c01", "src"]
-    subprocess.run(["tar", "-x", "-C", folder], input=subprocess.check_output(command), check=True)
     is_nats = isinstance(broker, JetStream)
     address = broker.server.url if is_nats else broker.config["bootstrap.servers"]
     command = [sys.executable, "-c", _PROGRAM, source.dsn, source.slot, broker.prefix, address]
-    environment = os.environ | {"PYTHONPATH": str(folder / "src")}
+    environment = unpack_first_release(folder)
     with subprocess.Popen([*command, folder], env=environment) as process:
         try:
             await source.caught_up()

@@ -1,4 +1,5 @@
 from contextlib import asynccontextmanager
+from functools import partial
 
 import psycopg
 import pytest
@@ -47,6 +48,7 @@ class Source:
 
 
 async def relay(source, broker, sink=None, subscriber=None, **options):
+    """This passes `task_status` on too, so it can be started."""
     async with source.subscriber(**subscriber or {}) as opened, broker.open(**sink or {}) as sink:
         await gpool.relay.run(opened, sink, topic_prefix=broker.prefix, **options)
 
@@ -54,15 +56,65 @@ async def relay(source, broker, sink=None, subscriber=None, **options):
 @asynccontextmanager
 async def relaying(source, broker, **options):
     """Run a relay beside the block, which it has caught up with at the start and at the end."""
+    async with ungrouped_nursery() as nursery:
+        nursery.start_soon(lambda: relay(source, broker, **options))
+        await source.caught_up()
+        yield
+        await source.caught_up()
+
+
+@asynccontextmanager
+async def ungrouped_nursery():
+    """A nursery that cancels its tasks at the end, and raises the first error as it is."""
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(lambda: relay(source, broker, **options))
-            await source.caught_up()
-            yield
-            await source.caught_up()
+            yield nursery
             nursery.cancel_scope.cancel()
     except ExceptionGroup as group:
         raise group.exceptions[0] from group.exceptions[0].__cause__
+
+
+@asynccontextmanager
+async def steering(source, broker, **options):
+    """Like `relaying`, but yield the relay's handle, and catch up by that."""
+    async with ungrouped_nursery() as nursery:
+        handle = await nursery.start(partial(relay, source, broker, **options))
+        await handle.caught_up()
+        yield handle
+        await handle.caught_up()
+
+
+async def start(nursery, source, broker, **options):
+    """Return a new relay's handle, and a scope that ends it."""
+    scope = trio.CancelScope()
+
+    async def run(task_status):
+        with scope:
+            await relay(source, broker, task_status=task_status, **options)
+
+    return await nursery.start(run), scope
+
+
+class Gated:
+    """A broker whose sinks wait at a gate, before they start or before they store records."""
+
+    def __init__(self, broker, step):
+        self.prefix, self.gate, self.arrivals = broker.prefix, trio.Event(), 0
+        self._broker, self._step = broker, step
+
+    @asynccontextmanager
+    async def open(self):
+        async with self._broker.open() as sink:
+            call = getattr(sink, self._step)
+
+            async def gated(first, *rest):
+                if first:
+                    self.arrivals += 1
+                    await self.gate.wait()
+                return await call(first, *rest)
+
+            setattr(sink, self._step, gated)
+            yield sink
 
 
 class Death(Exception):
@@ -84,10 +136,12 @@ class DyingSink:
         await self._sink.write(records, progress)
 
 
-async def die_after(source, broker, records, **options):
+async def die_after(source, broker, records, run=None, **options):
+    """`run` has options for the relay, and the others are the subscriber's."""
+    run = {"topic_prefix": broker.prefix} | (run or {})
     async with source.subscriber(**options) as subscriber, broker.open() as sink:
         with pytest.raises(Death):
-            await gpool.relay.run(subscriber, DyingSink(sink, records), topic_prefix=broker.prefix)
+            await gpool.relay.run(subscriber, DyingSink(sink, records), **run)
 
 
 def rows_of(records):

@@ -12,6 +12,7 @@ from gpool.relay import FencedError, RecordTooLargeError, _run
 from ..support.waiting import until
 from .brokers import JetStream, Kafka
 from .helpers import ITEMS, die_after, inserted, relay, relaying, rows_of
+from .own_sink import OwnSink
 
 
 async def test_a_relay_that_dies_after_each_record_repeats_none(source, broker):
@@ -122,6 +123,8 @@ async def test_a_record_that_is_too_large_is_named_and_not_skipped(source, broke
         broker.server.config = "max_payload: 2MB"
         broker.server.start()
         options = {}
+    elif isinstance(broker, OwnSink):
+        options = {"max_size": 2_000_000}
     else:  # A real broker has a limit of its own, which applies after compression.
         options = {"message.max.bytes": 2_000_000, "compression.type": "gzip"}
     async with relaying(source, broker, sink=options):
