@@ -35,9 +35,21 @@ class Table:
         }
         assert {*change.dropped_columns, *change.renamed_columns} <= set(names)
         assert sorted([*kept.values(), *change.added_columns]) == sorted(c.name for c in columns)
-        added = dict.fromkeys(change.added_columns)
+        added = dict.fromkeys(change.added_columns) | dict(change.fill)
         self.rows = [{new: row[old] for old, new in kept.items()} | added for row in self.rows]
         self.columns = columns
+
+    def change_while_loading(self, event):
+        old = {}
+        if event.op in (Op.UPDATE, Op.DELETE) and not (old := self._pop(event.key, event.load_key)):
+            return
+        if event.after is not None:
+            self._pop(event.after, event.load_key)
+            self.rows.append(old | event.after)
+
+    def _pop(self, values, names):
+        key = {name: values[name] for name in names}
+        return self.remove(key) if any(key.items() <= row.items() for row in self.rows) else None
 
     def remove(self, key):
         [index, *_] = [i for i, row in enumerate(self.rows) if key.items() <= row.items()]
@@ -69,7 +81,9 @@ class Sink:
             assert event.columns == table.columns, event
             if event.op in (Op.SNAPSHOT, Op.TRUNCATE):
                 table.rows = []
-            else:
+            elif event.load_key:
+                table.change_while_loading(event)
+            elif event.op is not Op.LOADED:
                 old = table.remove(event.key) if event.op in (Op.UPDATE, Op.DELETE) else {}
                 if event.after is not None:
                     table.rows.append(old | event.after)

@@ -90,8 +90,15 @@ async def test_a_row_that_enters_the_filter_without_its_large_value_is_read_agai
 
 LETTERS = "chr(65 + g % 50) || g"
 KEYS = {
-    "mixed directions": ("a int NOT NULL, b text NOT NULL", "a DESC, b", r"g % 3, E'\t\\\'' || g"),
+    "mixed directions": (
+        "a int NOT NULL, b text NOT NULL",
+        "a DESC, b NULLS FIRST",
+        r"g % 3, E'\t\\\'' || g",
+    ),
     "pattern order": ("a varchar(9) NOT NULL", "a varchar_pattern_ops", LETTERS),
+    "padded pattern": ("a char(9) NOT NULL", "a bpchar_pattern_ops DESC", LETTERS),
+    "plain varchar": ("a varchar(9) NOT NULL", "a", LETTERS),
+    "citext as text": ("a far.citext NOT NULL", "a text_ops", LETTERS),
     "another collation": ("a text NOT NULL", 'a COLLATE "en-x-icu"', LETTERS),
     "off the search path": ("a far.citext NOT NULL", "a", LETTERS),
     "enum and array": ("a far.sure NOT NULL, b int[] NOT NULL", "a, b", "'a', ARRAY[g % 2, g]"),

@@ -17,26 +17,28 @@ from .queries import quote_stored
 # of a B-tree are "less", "equal" and "greater". An index that takes any enum or array has a
 # pseudo-type as its input, and the column's own base type is then used.
 KEY = """(
-SELECT json_agg(json_build_array(a.attnum, a.attname, k.flags & 1 = 1,
-    (SELECT format('%s.%I', typnamespace::regnamespace, typname) FROM pg_type WHERE oid = (
-      WITH RECURSIVE under(oid, depth) AS (
-        SELECT CASE y.typtype WHEN 'p' THEN a.atttypid ELSE y.oid END, 0
-        FROM pg_type y WHERE y.oid = o.opcintype
-        UNION ALL SELECT typbasetype, depth + 1 FROM pg_type JOIN under USING (oid)
-        WHERE typtype = 'd')
-      SELECT oid FROM under ORDER BY depth DESC LIMIT 1)),
+SELECT json_agg(json_build_array(a.attnum, a.attname, k.flags & 1 = 1, k.flags & 2 = 2,
+    (SELECT format('%s.%I', typnamespace::regnamespace, typname) FROM pg_type
+      WHERE oid = CASE input.typtype WHEN 'p' THEN base.oid ELSE input.oid END),
     (SELECT format('%s.%I', collnamespace::regnamespace, collname)
       FROM pg_collation WHERE oid = k.coll),
     ARRAY(SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname)
       FROM pg_amop JOIN pg_operator r ON r.oid = amopopr
       WHERE amopfamily = o.opcfamily AND amoplefttype = o.opcintype
-        AND amoprighttype = o.opcintype AND amopstrategy IN (1, 3, 5) ORDER BY amopstrategy)
+        AND amoprighttype = o.opcintype AND amopstrategy IN (1, 3, 5) ORDER BY amopstrategy),
+    input.typtype <> 'p' AND input.oid <> base.oid, o.opcdefault
   ) ORDER BY k.place)
 FROM pg_index i
 CROSS JOIN unnest(i.indkey::int2[], i.indclass::oid[], i.indcollation::oid[], i.indoption::int2[])
   WITH ORDINALITY AS k(number, opclass, coll, flags, place)
 JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.number
 JOIN pg_opclass o ON o.oid = k.opclass JOIN pg_am m ON m.oid = o.opcmethod AND m.amname = 'btree'
+JOIN pg_type input ON input.oid = o.opcintype
+CROSS JOIN LATERAL (
+  WITH RECURSIVE under(oid, depth) AS (
+    SELECT a.atttypid, 0
+    UNION ALL SELECT typbasetype, depth + 1 FROM pg_type JOIN under USING (oid) WHERE typtype = 'd')
+  SELECT oid FROM under ORDER BY depth DESC LIMIT 1) base
 WHERE i.indrelid = c.oid AND i.indimmediate AND i.indisvalid AND k.place <= i.indnkeyatts
   AND CASE c.relreplident WHEN 'i' THEN i.indisreplident WHEN 'n' THEN false
     ELSE i.indisprimary END)"""
@@ -48,18 +50,31 @@ class KeyColumn(NamedTuple):
     number: int
     name: str
     is_descending: bool
+    has_nulls_first: bool
     type: str
     collation: str | None
     operators: Sequence[str]
+    is_of_another_type: bool
+    """Whether the index takes the column for another type than its own, as text for varchar."""
+    has_default_order: bool
 
     @property
     def value(self) -> str:
-        collate = f" COLLATE {self.collation}" if self.collation else ""
-        return f"({quote_stored(self.name)}::{self.type}{collate})"
+        return f"({quote_stored(self.name)}::{self.type}{self._collate})"
+
+    @property
+    def _collate(self) -> str:
+        return f" COLLATE {self.collation}" if self.collation else ""
 
     @property
     def order(self) -> str:
-        return f"{self.value} USING {self.operators[2 if self.is_descending else 0]}"
+        """A needless cast here would keep the planner from seeing that the index has this order."""
+        own = f"({quote_stored(self.name)}{self._collate})"
+        direction = f"USING {self.operators[2 if self.is_descending else 0]}"
+        if self.has_default_order and not self.is_of_another_type:
+            direction = "DESC" if self.is_descending else "ASC"
+        nulls = "FIRST" if self.has_nulls_first else "LAST"
+        return f"{self.value if self.is_of_another_type else own} {direction} NULLS {nulls}"
 
     def equals(self, other: str) -> str:
         return f"{self.value} {self.operators[1]} {other}::{self.type}"
@@ -82,7 +97,10 @@ class TableKey:
 
     def layout(self, row_filter: str) -> str:
         """Return a digest of all that decides which rows come after a key. Renames leave it."""
-        parts = [tuple(column._replace(name="")) for column in self.columns], row_filter
+        parts = (
+            [tuple(column._replace(name="", is_of_another_type=False)) for column in self.columns],
+            row_filter,
+        )
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
     def range_query(
