@@ -65,9 +65,17 @@ def read_arguments() -> argparse.Namespace:
     return arguments
 
 
+def _lengths(arguments: argparse.Namespace) -> dict[str, float]:
+    return {name: getattr(arguments, name) for name in ("rounds", "seconds", "rows")}
+
+
 def kept(arguments: argparse.Namespace) -> report.Results:
-    file = arguments.keep
-    return json.loads(file.read_text()) if file and file.exists() else {}
+    if not (arguments.keep and arguments.keep.exists()):
+        return {}
+    earlier = json.loads(arguments.keep.read_text())
+    if earlier["lengths"] != _lengths(arguments):  # The published method names only one of each.
+        sys.exit(f"{arguments.keep} was measured with {earlier['lengths']}: use the same")
+    return earlier["works"]
 
 
 @contextmanager
@@ -137,7 +145,9 @@ def main() -> None:
         for name in arguments.works:
             results[name] = measure(name, *urls, former, arguments)
             if arguments.keep:
-                arguments.keep.write_text(json.dumps(results))
+                arguments.keep.write_text(
+                    json.dumps({"lengths": _lengths(arguments), "works": results})
+                )
     results = {name: results[name] for name in WORKS if results.get(name)}
     print(report.comparison(results, arguments.against) if former else report.tables(results))
     if arguments.publish:
