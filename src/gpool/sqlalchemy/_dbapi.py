@@ -73,8 +73,10 @@ class Lease(AdaptedConnection):
             self._end(self.transactions.commit(savepoint), savepoint)
 
     def rollback(self, savepoint: str | None = None) -> None:
-        if not self.closed:
-            self._end(self.transactions.roll_back(savepoint), savepoint)
+        transactions = self.transactions
+        # Every checkin asks for a rollback, and nearly always there is nothing left to do.
+        if not self.closed and (transactions.any_open or transactions.is_busy):
+            self._end(transactions.roll_back(savepoint), savepoint)
 
     def _is_streaming_outside_a_transaction(self) -> bool:
         """Such a stream occupies the connection, and so proves that there is nothing to commit."""
