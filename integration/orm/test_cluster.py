@@ -105,13 +105,15 @@ async def test_each_request_reads_its_own_writes(pair):
         await pause(standby)
         async with sessions.begin() as session:
             session.add(item := Item())
-        fresh = reader.after(str(await cluster.current_lsn()))
+        fresh = reader.after(cookie := str(await cluster.current_lsn()))
         async with trio.open_nursery() as nursery:
             for _ in range(5):
                 nursery.start_soon(check, reader, (False, port(standby)))
                 nursery.start_soon(check, reader.after(None), (False, port(standby)))
                 nursery.start_soon(check, fresh, (True, port(primary)))
-        await check(fresh.execution_options(isolation_level="AUTOCOMMIT"), (True, port(primary)))
+        autocommit = reader.execution_options(isolation_level="AUTOCOMMIT")
+        await check(autocommit.after(cookie), (True, port(primary)))
+        await check(fresh.execution_options(schema_translate_map={}), (True, port(primary)))
         await check(fresh.after("0/1"), (True, port(primary)))
         async with fresh.connect() as conn:  # It keeps its freshness when it connects again.
             await conn.invalidate()
