@@ -147,6 +147,19 @@ async def test_a_batch_waits_for_its_size_or_its_time_and_a_cancel_loses_none_of
     assert trio.current_time() - start == 5
 
 
+async def test_a_growing_batch_waits_again_only_after_a_brisk_wait(autojump_clock):
+    async def feed():
+        await trio.sleep(0.5)
+        for count in (3, 3, 2, 3):
+            stream.put(count)
+            await trio.sleep(1)
+
+    stream = Stream(1)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(feed)
+        assert numbers(await anext(stream.growing_batches(100, 1, 3))) == [*range(1, 10)]
+
+
 async def test_the_end_of_a_load_ends_its_batch(autojump_clock):
     stream = Stream(1)
     stream.buffer.put([new_mark(Op.SNAPSHOT_END, 1)])

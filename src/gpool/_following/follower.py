@@ -10,7 +10,7 @@ Invariants:
 - A table that `reload` names is asked of each new stream, until its load is seen to begin.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, Protocol, cast
 
@@ -28,9 +28,17 @@ from ..cdc import (
 )
 from ..postgres._sql.names import Table, TableName
 
+# A wait that brings this many events is taken for a backlog. The batch then waits again, since
+# fewer and larger batches clear a backlog sooner.
+_BRISK = 100
+
 
 class _Stream(EventStream, Protocol):
-    """gpool's own streams have one more method than the public protocol."""
+    """gpool's own streams have more methods than the public protocol."""
+
+    def growing_batches(
+        self, max_size: int, max_wait: float, brisk: int
+    ) -> AsyncIterator[list[Event]]: ...
 
     async def caught_up(self) -> None: ...
 
@@ -59,11 +67,11 @@ class Follower:
 
         `apply` must not return until every transaction that ends in the batch is safely stored.
         """
-        self._set_stream(cast(_Stream, stream))
+        self._set_stream(stream := cast(_Stream, stream))
         try:
             if self._reloads:
                 stream.request_snapshot(*map(str, self._reloads))
-            batches = stream.batches(batch_size, batch_wait)
+            batches = stream.growing_batches(batch_size, batch_wait, _BRISK)
             while True:
                 events: list[Event] | None = []
                 with trio.move_on_after(idle_period):

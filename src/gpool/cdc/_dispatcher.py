@@ -16,6 +16,8 @@ Invariants:
 - While a `Transaction` is being read, no loop takes an event from the buffer.
 """
 
+import math
+
 import trio
 from trio.lowlevel import current_task
 
@@ -149,14 +151,20 @@ class Dispatcher:
             self._pending = [event]
         return event
 
-    async def next_batch(self, limit: float, max_wait: float, loop: Loop) -> list[Event]:
+    async def next_batch(
+        self, limit: float, max_wait: float, loop: Loop, brisk: float = math.inf
+    ) -> list[Event]:
+        """The wait starts over each time that it has brought at least `brisk` events."""
         await self._wait_for_turn(loop)
         boundary = self._buffer.between_transactions
         batch = self._buffer.take_many(limit)
         if max_wait:
             try:
-                with trio.move_on_after(max_wait):
-                    await self._fill(batch, limit)
+                before = -math.inf
+                while len(batch) - before >= brisk:
+                    before = len(batch)
+                    with trio.move_on_after(max_wait):
+                        await self._fill(batch, limit)
             except BaseException:
                 self._buffer.put_back(batch, boundary)
                 raise

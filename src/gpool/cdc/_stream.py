@@ -89,6 +89,13 @@ class BufferedStream(CheckpointStream):
         self._buffer.check_open()
         self._producer.request_loads(oids)
 
+    def growing_batches(
+        self, max_size: int, max_wait: float, brisk: int
+    ) -> AsyncIterator[list[Event]]:
+        """For gpool's own consumers: `batches`, which go on filling while a backlog lasts."""
+        step = partial(self._dispatcher.next_batch, max_size, max_wait, brisk=brisk)
+        return _GroupLoop(self._dispatcher, step)
+
     async def caught_up(self) -> None:
         """For gpool's own consumers: wait until all commits so far, and due loads, are done."""
         await self._producer.caught_up()

@@ -35,7 +35,7 @@ from ._writer import Writer
 if TYPE_CHECKING:
     from ..postgres import Subscriber
 
-_BATCH_SIZE = 1000
+_BATCH_SIZE = 5000
 # A batch waits this long to fill up, since each costs the broker a few round trips.
 _BATCH_WAIT = 0.005
 # An idle relay stores its progress again this often. That keeps it from the broker's retention,
