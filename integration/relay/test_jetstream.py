@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import signal
 import ssl
+from functools import partial
 
 import pytest
 import trio
@@ -74,7 +75,7 @@ async def test_a_rival_that_starts_inside_a_batch_goes_on_from_there(jetstream, 
 
     async def take_over(client):
         await client.flush()
-        await jetstream_has(client, stored + 1)
+        await jetstream_has(client, 50)
         start = lambda: trio.from_thread.run(rival.start, jetstream.prefix, trio_token=token)  # noqa: E731
         found.append(await asyncio.to_thread(start))
 
@@ -85,33 +86,33 @@ async def test_a_rival_that_starts_inside_a_batch_goes_on_from_there(jetstream, 
     before_publishing(monkeypatch, 50, take_over)
     async with jetstream.open() as sink, jetstream.open() as rival:
         await sink.start(jetstream.prefix)
-        info = await jetstream.do(lambda js: js.stream_info(jetstream.prefix))
-        stored = 0 if info.config.allow_atomic else 49
         with pytest.raises(FencedError):
             await sink.write(numbered(jetstream, range(1, 101)), "after 100")
-        assert found == ["after 49" if stored else None]
-        await rival.write(numbered(jetstream, range(stored + 1, 101)), "after 100")
+        assert found == ["after 49"]
+        await rival.write(numbered(jetstream, range(50, 101)), "after 100")
     assert inserted(await jetstream.records()) == list(range(1, 101))
 
 
-async def test_while_the_server_is_away_nothing_piles_up_or_is_confirmed(
-    source, jetstream, monkeypatch, caplog
-):
-    streams, follow = [], gpool.relay._run._follow
-    monkeypatch.setattr(
-        gpool.relay._run, "_follow", lambda *args: streams.append(args[0]) or follow(*args)
-    )
-    async with relaying(source, jetstream):
-        jetstream.server.kill()
-        source.insert(1, 1)
-        first = source.wal_end()
-        source.insert(2, 5000)
-        await until(lambda: "the relay is waiting for the JetStream stream" in caplog.text)
-        statistics = streams[0].statistics()
-        assert statistics.confirmed_lsn < gpool.cdc.LSN(first) and not source.has_confirmed(first)
-        assert statistics.buffered_events < 600
-        jetstream.server.start()
-    assert inserted(await jetstream.records()) == list(range(1, 5001))
+async def test_while_the_server_is_away_nothing_piles_up_or_is_confirmed(source, jetstream, caplog):
+    async with source.subscriber() as subscriber, jetstream.open() as sink:
+        async with trio.open_nursery() as nursery:
+            run = partial(gpool.relay.run, subscriber, sink, topic_prefix=jetstream.prefix)
+            handle = await nursery.start(run)
+            await source.caught_up()
+            jetstream.server.kill()
+            source.insert(1, 1)
+            first = source.wal_end()
+            source.insert(2, 8000)
+            await until(lambda: "the relay is waiting for the JetStream stream" in caplog.text)
+            statistics = handle.statistics().stream
+            assert statistics.confirmed_lsn < gpool.cdc.LSN(first) and not source.has_confirmed(
+                first
+            )
+            assert statistics.buffered_events < 600
+            jetstream.server.start()
+            await source.caught_up()
+            nursery.cancel_scope.cancel()
+    assert inserted(await jetstream.records()) == list(range(1, 8001))
 
 
 async def test_a_batch_that_timed_out_and_then_arrived_is_not_repeated(jetstream, monkeypatch):

@@ -28,7 +28,7 @@ def system_s_program():
 
 
 class NatsServer:
-    def __init__(self, folder, config):
+    def __init__(self, folder, config, program):
         self.port = _free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self._monitor_port = _free_port()
@@ -37,7 +37,7 @@ class NatsServer:
         self.process = None
         self._folder = folder
         self.config = config
-        self.program = os.environ.get("GPOOL_NATS_SERVER") or system_s_program()
+        self.program = program or os.environ.get("GPOOL_NATS_SERVER") or system_s_program()
 
     def start(self):
         self._folder.mkdir(exist_ok=True)
@@ -87,10 +87,12 @@ class NatsServer:
 
 
 @contextmanager
-def run_nats(count=1, config=""):
+def run_nats(count=1, config="", program=None):
     """Yield a list of servers, which form a cluster if there are several."""
     with tempfile.TemporaryDirectory(prefix="gpool-") as folder:
-        servers = [NatsServer(Path(folder, f"n{number}"), config) for number in range(count)]
+        servers = [
+            NatsServer(Path(folder, f"n{number}"), config, program) for number in range(count)
+        ]
         if count > 1:
             ports = [_free_port() for _ in servers]
             routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)

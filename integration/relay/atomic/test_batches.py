@@ -1,17 +1,24 @@
 """Atomic batches: where they are used, the server's limits on them, and upgrading to them."""
 
+import asyncio
 import json
+import os
 from collections import Counter
+from contextlib import ExitStack, suppress
+from functools import partial
 
+import nats
 import pytest
+import trio
 from nats.aio.client import Client
 
-from gpool.relay import FencedError, _nats_client
+from gpool.relay import FencedError, RecordTooLargeError, _nats_client
 
 from ...support.nats import messages, run_nats, system_s_program
 from ..brokers import JetStream, numbered
 from ..first_release import first_release_relaying
 from ..helpers import inserted, relaying
+from ..test_jetstream import before_publishing
 
 ADVICE = '"allow_atomic": true'
 
@@ -30,41 +37,66 @@ async def allow_batches(broker, allowed=True):
     await broker.do(update)
 
 
-def with_settings(new_jetstream, settings):
-    return new_jetstream(f"jetstream {{ store_dir: store, {settings} }}")
-
-
-async def test_a_replicated_stream_gets_batches_and_a_successor_fences_them(monkeypatch, caplog):
-    monkeypatch.setattr(_nats_client, "TIMEOUT", 2)  # A cluster that is forming is silent.
+@pytest.fixture(scope="module")
+def shared_servers():
     with run_nats(3) as servers:
+        yield servers
+
+
+@pytest.fixture
+def replicated(monkeypatch, request):
+    """Makes a stream on three servers. With settings of JetStream's, they are the test's own."""
+
+    async def start(settings="", allowed=True):
+        own = run_nats(3, f"jetstream {{ store_dir: store, {settings} }}")
+        servers = (
+            stack.enter_context(own) if settings else request.getfixturevalue("shared_servers")
+        )
         broker = JetStream(servers[0])
-        async with broker.open(replicas=3) as sink, broker.open() as successor:
+        broker.servers = servers
+        async with broker.open(replicas=3) as sink:
             await sink.start(broker.prefix)
-            await sink.write(numbered(broker, range(1, 2501)), "after 2500")
-            assert await successor.start(broker.prefix) == "after 2500"
-            with pytest.raises(FencedError):
-                await sink.write(numbered(broker, range(2501, 2600)), "after 2599")
-        assert inserted(await broker.records()) == list(range(1, 2501))
-        assert sum(await batch_lengths(broker)) > 2400
-    assert ADVICE not in caplog.text
+        if not allowed:
+            await allow_batches(broker, False)
+        return broker
+
+    monkeypatch.setattr(_nats_client, "TIMEOUT", 1)  # A cluster that is forming is silent.
+    with ExitStack() as stack:
+        yield start
 
 
-async def test_the_setting_is_advised_once_and_can_change_under_a_running_relay(jetstream, caplog):
-    name = jetstream.prefix
-    await jetstream.do(lambda js: js.add_stream(name=name, subjects=[f"{name}.>"]))
-    async with jetstream.open() as sink:
-        await sink.start(name)
-        await sink.start(name)
+async def test_a_rival_that_starts_inside_a_batch_gets_none_of_it(replicated, monkeypatch, caplog):
+    async def take_over(client):
+        await client.flush()
+        start = partial(trio.from_thread.run, rival.start, broker.prefix, trio_token=token)
+        found.append(await asyncio.to_thread(start))
+
+    broker, found, token = await replicated(), [], trio.lowlevel.current_trio_token()
+    async with broker.open() as sink, broker.open() as rival:
+        await sink.start(broker.prefix)
+        await sink.write(numbered(broker, range(1, 2501)), "after 2500")
+        before_publishing(monkeypatch, 2550, take_over)
+        with pytest.raises(FencedError):
+            await sink.write(numbered(broker, range(2501, 2600)), "after 2599")
+    assert found == ["after 2500"] and inserted(await broker.records()) == list(range(1, 2501))
+    assert sum(await batch_lengths(broker)) > 2400 and ADVICE not in caplog.text
+
+
+async def test_the_setting_is_advised_once_and_can_change_under_a_running_relay(replicated, caplog):
+    broker = await replicated(allowed=False)
+    async with broker.open() as sink:
+        await sink.start(broker.prefix)
+        await sink.start(broker.prefix)
         for first, allowed in [(1, False), (11, True), (21, False)]:
-            await allow_batches(jetstream, allowed)
-            await sink.write(numbered(jetstream, range(first, first + 10)), f"after {first + 9}")
-    assert inserted(await jetstream.records()) == list(range(1, 31))
-    assert await batch_lengths(jetstream) == [10]
+            await allow_batches(broker, allowed)
+            await sink.write(numbered(broker, range(first, first + 10)), f"after {first + 9}")
+    assert inserted(await broker.records()) == list(range(1, 31))
+    assert await batch_lengths(broker) == [10]
     assert caplog.text.count(ADVICE) == 1
 
 
-async def test_a_server_s_lower_limit_on_batches_is_learnt(new_jetstream):
-    broker = with_settings(new_jetstream, "limits { batch { max_msgs: 100 } }")
+async def test_a_server_s_lower_limit_on_batches_is_learnt(replicated):
+    broker = await replicated("limits { batch { max_msgs: 100 } }")
     async with broker.open() as sink:
         await sink.start(broker.prefix)
         await sink.write(numbered(broker, range(1, 1001)), "after 1000")
@@ -72,22 +104,37 @@ async def test_a_server_s_lower_limit_on_batches_is_learnt(new_jetstream):
     assert 50 <= max(await batch_lengths(broker)) <= 100
 
 
-async def test_a_server_that_drops_what_it_cannot_queue_loses_nothing(new_jetstream, monkeypatch):
-    monkeypatch.setattr(_nats_client, "TIMEOUT", 0.3)
-    broker = with_settings(new_jetstream, "max_buffered_msgs: 10")
+async def test_a_server_that_drops_what_it_cannot_queue_loses_nothing(replicated, monkeypatch):
+    broker = await replicated("max_buffered_msgs: 10")
+    monkeypatch.setattr(_nats_client, "TIMEOUT", 0.3)  # Some of what it drops gets no answer.
     async with broker.open() as sink:
         await sink.start(broker.prefix)
         await sink.write(numbered(broker, range(1, 101)), "after 100")
     assert inserted(await broker.records()) == list(range(1, 101))
-    assert "Dropping messages" in broker.server.log()
+    assert any("Dropping messages" in server.log() for server in broker.servers)
 
 
-async def test_a_batch_that_another_has_left_open_holds_nothing_up(new_jetstream):
+async def test_a_record_that_is_too_large_for_the_stream_is_found_inside_a_batch(replicated):
+    async def limit(js):
+        await js.update_stream((await js.stream_info(broker.prefix)).config, max_msg_size=900)
+
+    broker = await replicated()
+    records = numbered(broker, range(1, 11))
+    records[6] = records[6][0]._replace(value=b" " * 900), "after 7"
+    async with broker.open() as sink:
+        await sink.start(broker.prefix)
+        await broker.do(limit)  # So the relay does not know of it beforehand.
+        with pytest.raises(RecordTooLargeError, match='"id":7'):
+            await sink.write(records, "after 10")
+        assert await sink.start(broker.prefix) == "after 6"
+
+
+async def test_a_batch_that_another_has_left_open_holds_nothing_up(replicated):
     async def leave_one_open(js):
         headers = {"Nats-Batch-Id": "other", "Nats-Batch-Sequence": "1"}
         await js._nc.request(f"{broker.prefix}.heartbeat", b"{}", 5, headers=headers)
 
-    broker = with_settings(new_jetstream, "limits { batch { max_inflight_per_stream: 1 } }")
+    broker = await replicated("limits { batch { max_inflight_per_stream: 1 } }")
     async with broker.open() as sink:
         await sink.start(broker.prefix)
         await broker.do(leave_one_open)
@@ -95,7 +142,7 @@ async def test_a_batch_that_another_has_left_open_holds_nothing_up(new_jetstream
     assert inserted(await broker.records()) == [1, 2, 3]
 
 
-async def test_a_leader_that_takes_no_ids_in_batches_gets_none(jetstream, monkeypatch):
+async def test_a_leader_that_takes_no_ids_in_batches_gets_none(replicated, monkeypatch):
     """That is 2.12.0. This server gives the same error for another header."""
     request = Client.request
 
@@ -107,7 +154,7 @@ async def test_a_leader_that_takes_no_ids_in_batches_gets_none(jetstream, monkey
             return reply
         return await request(self, subject, payload, *args, headers=headers, **options)
 
-    refusals = []
+    jetstream, refusals = await replicated(), []
     monkeypatch.setattr(Client, "request", spoil)
     async with jetstream.open() as sink:
         await sink.start(jetstream.prefix)
@@ -115,22 +162,30 @@ async def test_a_leader_that_takes_no_ids_in_batches_gets_none(jetstream, monkey
     assert refusals == [10177] and inserted(await jetstream.records()) == list(range(1, 101))
 
 
-async def test_the_first_release_s_stream_goes_on_after_both_are_upgraded(
-    source, jetstream, tmp_path, caplog
-):
-    server = jetstream.server
-    server.stop()
-    current, server.program = server.program, system_s_program()
-    server.start()
-    async with first_release_relaying(source, jetstream, tmp_path):
-        source.insert(1, 5000)
-        await jetstream.until(inserted)
-    server.stop()
-    server.program = current
-    server.start()
-    async with relaying(source, jetstream):
-        assert ADVICE in caplog.text
-        await allow_batches(jetstream)
-        source.insert(5001, 5100)
-    assert inserted(await jetstream.records()) == list(range(1, 5101))
-    assert await batch_lengths(jetstream)
+async def test_the_first_release_s_stream_goes_on_after_both_are_upgraded(source, tmp_path, caplog):
+    with run_nats(3, program=system_s_program()) as servers:
+        broker = JetStream(servers[0])
+        while await cannot_create_a_stream(broker):  # The first release would not wait for that.
+            await trio.sleep(0.1)
+        async with first_release_relaying(source, broker, tmp_path):
+            source.insert(1, 2000)
+            await broker.until(inserted)
+        for server in servers:
+            server.stop()
+        for server in servers:
+            server.program = os.environ["GPOOL_NATS_SERVER"]
+            server.start()
+        async with relaying(source, broker):
+            assert ADVICE in caplog.text
+            await allow_batches(broker)
+            source.insert(2001, 2100)
+        assert inserted(await broker.records()) == list(range(1, 2101))
+        assert await batch_lengths(broker)
+
+
+async def cannot_create_a_stream(broker):
+    config = {"name": broker.prefix, "subjects": [f"{broker.prefix}.>"], "num_replicas": 3}
+    with suppress(nats.errors.Error):
+        await broker.do(lambda js: js.add_stream(**config))
+        return False
+    return True

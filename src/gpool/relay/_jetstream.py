@@ -3,15 +3,18 @@
 Each message carries the relay's progress in a header, and is accepted only directly after the
 message that it expects. Messages that are sent together are kept in order in one of three ways:
 
-- As an atomic *batch*, if the stream allows those. The first message expects a sequence number,
-  and the server stores all or none.
 - As a *chain*, on one server. Each expects both the sequence number and the id of the one before.
   The number alone would not do, for if a rival took one place, the message after the refused one
   would fit again.
-- *Singly*, in a replicated stream. Each expects the number, and is acknowledged before the next is
-  sent. Chains are not safe there. Each replica judges the id by itself, and one that has just
-  caught up has the wrong last id. It then refuses every later message in silence, and they are
-  lost when it becomes the leader.
+- As an atomic *batch*, in a replicated stream that allows those. The first message expects a
+  sequence number, and the server stores all or none. One server would be slower at that than at a
+  chain, since it writes each batch to disk twice.
+- *Singly*, in any other replicated stream. Each expects the number, and is acknowledged before the
+  next is sent.
+
+Chains are not safe in a replicated stream. Each replica judges the id by itself, and one that has
+just caught up has the wrong last id. It then refuses every later message in silence, and they are
+lost when it becomes the leader.
 
 A message's id is `gpool1.WRITER.COUNT.ATTEMPT`. `1` is the version, `WRITER` is drawn at each
 start, and `COUNT` numbers that writer's messages. `ATTEMPT` keeps the server from dropping a
@@ -256,7 +259,8 @@ class JetStreamSink:
 
     @property
     def _takes_batches(self) -> bool:
-        return bool(self._config.allow_atomic) and self._leader_takes_batches
+        allowed = bool(self._config.allow_atomic) and self._leader_takes_batches
+        return allowed and self._config.num_replicas != 1
 
     async def _describe(self) -> api.StreamInfo | None:
         if (info := await self._call(self._client.describe)) is not None:
@@ -267,7 +271,8 @@ class JetStreamSink:
         if self._config.allow_atomic or self._has_advised or not self._client.has_atomic_batches:
             return
         self._has_advised = True
-        _log.warning(
+        _log.log(
+            logging.INFO if self._config.num_replicas == 1 else logging.WARNING,
             "%s does not allow atomic batches, without which a replicated stream is many times "
             'slower. Update the stream with "allow_atomic": true. The relay need not be stopped',
             self._label,
