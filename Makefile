@@ -14,7 +14,7 @@ NATS_VERSION = v2.15.3
 CURRENT_NATS = $(CURDIR)/.nats/$(NATS_VERSION)/nats-server
 
 .PHONY: demo test test-mysql lint checks docs bench bench-replicas faults fuzz scale dialect
-.PHONY: bench-relay debezium relay-faults test-kafka test-nats current-nats
+.PHONY: bench-ddl bench-relay debezium relay-faults test-kafka test-nats current-nats
 
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
@@ -70,6 +70,9 @@ bench-here: $(VENV)/.group-bench $(VENV)/.group-bench-no-deps
 	@scripts/install pgbouncer
 	@scripts/install mariadb
 	$(WITH_SERVER) -m benchmarks $(ARGS)
+
+bench-ddl: $(VENV)/.installed
+	$(WITH_SERVER) -m benchmarks.ddl $(ARGS)
 
 bench-replicas: $(VENV)/.installed
 	$(WITH_SERVER) -m benchmarks.replicas $(ARGS)

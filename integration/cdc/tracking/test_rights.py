@@ -147,9 +147,13 @@ async def test_ddl_waits_out_an_open_refresh_and_is_announced(source, admin, sin
         assert summary(await converge(source, admin, stream, sink)) == ["snapshot items"]
 
 
-async def test_a_control_role_needs_no_access_to_the_secret(source, admin, sink, new_role):
+@pytest.mark.parametrize("control", ["ordinary role", "pgbouncer"])
+async def test_the_control_connection_needs_no_secret_and_no_session(
+    source, admin, sink, new_role, request, control
+):
     source.sql(f"{schema_tracking_sql()} CREATE PUBLICATION pub FOR TABLE items")
-    options = {"control_conninfo": new_role()[1], "create_publication": False}
+    dsn = request.getfixturevalue(control) if control == "pgbouncer" else new_role()[1]
+    options = {"control_conninfo": dsn, "create_publication": False}
     async with loaded(source, sink, **options) as stream:
         source.sql("ALTER TABLE items ADD n int DEFAULT 1")
         await converge(source, admin, stream, sink)
