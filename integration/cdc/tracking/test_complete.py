@@ -110,6 +110,16 @@ async def test_a_label_that_is_renamed_as_a_table_takes_its_type(
     assert summary(events) == ["schema items", "snapshot items"]
 
 
+async def test_a_rewrite_of_a_partition_that_its_snapshot_cannot_see(source, admin, sink, session):
+    source.sql("CREATE TABLE parts (id int PRIMARY KEY, v text) PARTITION BY RANGE (id)")
+    async with loaded(source, sink, tables=["parts"]) as stream:
+        late = session()
+        late.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        source.sql("CREATE TABLE p PARTITION OF parts DEFAULT; INSERT INTO p VALUES (1, 'a')")
+        late.execute("ALTER TABLE parts ALTER v TYPE text USING upper(v); COMMIT")
+        assert summary(await converge(source, admin, stream, sink)) == ["snapshot parts"]
+
+
 async def test_a_migration_that_waited_for_another_needs_no_load(source, admin, sink, session):
     async with loaded(source, sink) as stream:
         first, second = session(), session()

@@ -160,8 +160,9 @@ BEGIN
   IF tg_event = 'table_rewrite' THEN
     rels := ARRAY[pg_event_trigger_table_rewrite_oid()];
     IF NOT EXISTS (SELECT FROM pg_class WHERE oid = rels[1] AND relpersistence = 't') THEN
-      PERFORM gpool_tracking.emit(
-        jsonb_build_object('rewritten', (rels || gpool_tracking.ancestors(rels))::int8[]));
+      -- Unlike a query, the built-in function sees a partition that is newer than the snapshot.
+      rels := rels || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(rels[1]));
+      PERFORM gpool_tracking.emit(jsonb_build_object('rewritten', rels::int8[]));
     END IF;
     RETURN;
   END IF;
