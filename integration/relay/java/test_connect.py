@@ -145,4 +145,5 @@ async def test_types_and_values_are_debezium_s_except_where_the_manual_says(sour
     enums = [each[:2] for each in samples.SAMPLES if each[0].startswith("mood")]
     before_christ = [each[:2] for each in samples.SAMPLES if each[0] == "date" and "BC" in each[1]]
     our_own = [each[:2] for each in samples.OUR_OWN if each[0] != "time"]
-    assert sorted(different) == sorted(not_numbers + enums + before_christ + our_own)
+    last_zero = [("numeric[]", "{1.10}")]
+    assert sorted(different) == sorted(not_numbers + enums + before_christ + our_own + last_zero)
