@@ -14,7 +14,7 @@ NATS_VERSION = v2.15.3
 CURRENT_NATS = $(CURDIR)/.nats/$(NATS_VERSION)/nats-server
 
 .PHONY: demo test test-mysql lint checks docs bench bench-replicas faults fuzz scale dialect
-.PHONY: bench-ddl bench-relay debezium relay-faults test-kafka test-nats current-nats
+.PHONY: bench-ddl bench-mirror bench-relay debezium relay-faults test-kafka test-nats current-nats
 
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
@@ -85,6 +85,9 @@ relay-faults: $(VENV)/.group-test $(if $(filter nats,$(BROKER)),current-nats)
 	@scripts/install $(if $(filter kafka,$(BROKER)),maven,nats-server)
 	@$(if $(filter nats,$(BROKER)),GPOOL_NATS_SERVER=$(CURRENT_NATS)) \
 		$(WITH_SERVER) -m integration.relay.faults $(SEED) $(SECONDS) $(BROKER:old-%=%)
+
+bench-mirror: $(VENV)/.group-test
+	$(WITH_SERVER) -m benchmarks.mirror $(ARGS)
 
 bench-relay: $(VENV)/.group-test current-nats
 	@scripts/install maven

@@ -25,6 +25,7 @@ SELECT slot_name FROM pg_replication_slots WHERE database = current_database()
 UNION ALL SELECT pubname FROM pg_publication
 UNION ALL SELECT nspname FROM pg_namespace WHERE nspname LIKE 'gpool%'
 UNION ALL SELECT relname FROM pg_stat_user_tables
+UNION ALL SELECT evtname FROM pg_event_trigger
 """
 
 
@@ -45,6 +46,7 @@ def test_the_tour_starts_a_server_if_it_is_given_none():
 def test_the_tour_leaves_nothing_in_the_database_that_it_is_given(dsn, admin):
     output = run(EXAMPLES / "tour.py", dsn=dsn)
     assert "stopped inside a transaction" in output and "6,000 of 6,000 changes" in output
+    assert "worth 7,492.50" in output and "found no difference" in output
     assert admin.execute(TOUR_LEFTOVERS).fetchall() == []
 
 

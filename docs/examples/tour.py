@@ -1,17 +1,19 @@
 """A tour of gpool: many tasks write through a small pool while a subscriber follows them.
 
 The consumer stops in the middle of a transaction, resumes from its checkpoint, and must end
-with an exact copy of the table. This uses the server that DATABASE_URL names, which needs
-wal_level=logical, or else a temporary one. It leaves nothing behind on either.
+with an exact copy of the table. Then a mirror copies the orders to another database, follows a
+migration and verifies itself. This uses the server that DATABASE_URL names, which needs
+wal_level=logical and a superuser, or else a temporary one. It leaves nothing behind on either.
 """
 
 import os
 import secrets
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import trio
+from psycopg.conninfo import make_conninfo
 
 import gpool
 from gpool.cdc import Event, Op
@@ -25,6 +27,8 @@ CHANGES = CUSTOMERS * CHECKOUTS_EACH * CHANGES_PER_CHECKOUT
 
 # Names the schema, the publication and the slot. Random, so that nothing of yours is touched.
 NAME = f"gpool_tour_{secrets.token_hex(4)}"
+# The mirror has databases of its own, since following migrations takes event triggers.
+SOURCE, TARGET = f"{NAME}_source", f"{NAME}_target"
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,48 @@ async def tour(dsn: str) -> bool:
         print("FAILED: the consumer's copy differs from the table.", file=sys.stderr)
         return False
     print(f"Its copy equals the table: {len(orders):,} orders, no change lost or repeated.")
+    return await mirror_through_a_migration(dsn, orders)
+
+
+async def mirror_through_a_migration(dsn: str, orders: list[Order]) -> bool:
+    async with gpool.open_pool(dsn) as pool:
+        for database in (SOURCE, TARGET):
+            await pool.execute(f"CREATE DATABASE {database}")
+    source_dsn, target_dsn = (make_conninfo(dsn, dbname=name) for name in (SOURCE, TARGET))
+    async with gpool.open_pool(source_dsn) as source, gpool.open_pool(target_dsn) as reader:
+        await source.execute("CREATE TABLE orders (id int PRIMARY KEY, customer int, status text)")
+        await source.copy_from("orders", ["id", "customer", "status"], map(astuple, orders))
+        async with (
+            gpool.open_subscriber(
+                source_dsn,
+                slot_name=SOURCE,
+                publication_name=SOURCE,
+                tables=["orders"],
+                create_publication=True,
+                schema_changes=True,
+            ) as subscriber,
+            gpool.mirror.open_postgres(target_dsn) as target,
+            trio.open_nursery() as nursery,
+        ):
+            mirror = await nursery.start(gpool.mirror.run, subscriber, target)
+            await mirror.caught_up()
+            print(
+                f"A mirror loaded {mirror.statistics().loaded_rows:,} orders into another database."
+            )
+            await source.execute("""
+                ALTER TABLE orders RENAME status TO stage;
+                ALTER TABLE orders ADD total numeric DEFAULT 9.99;
+                UPDATE orders SET stage = 'shipped' WHERE customer % 2 = 0
+            """)
+            await mirror.caught_up()
+            total = await reader.fetchval("SELECT sum(total) FROM orders WHERE stage = 'shipped'")
+            print(f"  It followed a migration: the copy has shipped orders worth {total:,}.")
+            differences = await mirror.verify()
+            nursery.cancel_scope.cancel()
+    if differences:
+        print(f"FAILED: the mirror differs from its source: {differences}", file=sys.stderr)
+        return False
+    print("  It verified itself against its source, and found no difference.")
     return True
 
 
@@ -132,6 +178,8 @@ async def clean_up(dsn: str) -> None:
         await subscriber.drop_publication(NAME)
     async with gpool.open_pool(dsn) as pool:
         await pool.execute(f"DROP SCHEMA IF EXISTS {NAME} CASCADE")
+        for database in (SOURCE, TARGET):  # A database takes its slots with it.
+            await pool.execute(f"DROP DATABASE IF EXISTS {database} WITH (FORCE)")
 
 
 def main() -> int:
