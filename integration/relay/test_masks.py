@@ -1,11 +1,14 @@
 """A masked column's values must reach no broker, whatever is done to its table."""
 
+import copy
+
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from gpool import InvalidConfigError
 from gpool.relay import RecordTooLargeError, mask
 
-from .helpers import die_after, relay, relaying
+from .helpers import die_after, relay, relaying, steering
 
 PEOPLE = """
 CREATE TABLE people (id int PRIMARY KEY, old text, ssn text, name text);
@@ -223,3 +226,16 @@ async def test_with_schemas_the_column_is_in_no_schema(source, own_sink):
         source.sql(TOUCH)
     stored = repr(own_sink.rows())
     assert "Ada" in stored and "ssn" not in stored and "SECRET" not in stored
+
+
+async def test_a_role_that_may_only_replicate_and_read_can_mask_and_stand_by(source, own_sink):
+    role = source.slot
+    source.sql(f"CREATE ROLE {role} LOGIN REPLICATION; GRANT SELECT ON people, items TO {role}")
+    limited = copy.copy(source)
+    limited.dsn = make_conninfo(source.dsn, user=role)
+    try:
+        async with steering(limited, own_sink, standby=True, **MASKED):
+            source.sql(TOUCH)
+    finally:
+        source.sql(f"DROP OWNED BY {role}; DROP ROLE {role}")
+    assert len(await rows(own_sink)) == 2
