@@ -34,6 +34,7 @@ class Copy:
         self.counts = Counter()
         self.checkpoint = None
         self.is_exact = is_exact
+        self.is_incremental = True
 
     def apply(self, event):
         name, op = event.table, event.op
@@ -45,7 +46,8 @@ class Copy:
             assert name in self.loading or not self.is_exact
             self.loading.discard(name)
         elif op is Op.SNAPSHOT_END:
-            assert not self.loading
+            assert not (self.loading and self.is_incremental)
+            self.loading.clear()
         elif op is Op.TRUNCATE and name in self.tables:
             self.tables[name].clear()
         elif event.key is not None and name in self.tables:

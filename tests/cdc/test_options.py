@@ -80,6 +80,7 @@ def test_the_default_of_every_option():
         "start_lsn": 0,
         "standby_interval": 10,
         "buffer": 256,
+        "chunk_size": 10_000,
         "typed": False,
         "messages": False,
         "schema_changes": False,

@@ -15,6 +15,7 @@ Two waits make a read exact. Neither holds up the stream, nor any other table.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NoReturn, Protocol
 
 import trio
@@ -47,7 +48,6 @@ from .watermark import Bookmark
 # All in seconds.
 _LOOK_AGAIN = 0.05  # How often to see whether the sessions that are in the way have gone.
 _LONGEST_WAIT_TO_SEE = 0.3
-_MOST_KEYS = 1000  # In one query.
 
 
 class Report(Protocol):
@@ -293,10 +293,10 @@ class ChunkLoader:
     async def _read_chunk(
         self, reader: ChunkReader, step: Step, visit: Visit, table: Description
     ) -> None:
-        chunks, bookmark = visit.load.chunks, step.bookmark
-        assert chunks and bookmark and table.key and step.edits
+        bookmark = step.bookmark
+        assert bookmark and table.key and step.edits
         limit = min(self._config.chunk_size, visit.limit or self._config.chunk_size)
-        keys = chunks.keys_to_read(min(limit, _MOST_KEYS))
+        keys = dict(islice(step.missing.items(), limit))
         by_key = visit.read_keys_last = bookmark.is_at_end or bool(
             keys and not visit.read_keys_last
         )

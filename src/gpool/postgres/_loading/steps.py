@@ -24,6 +24,8 @@ from .ledger import Ledger
 from .table_load import TableLoad
 from .watermark import Bookmark, Key, Watermark
 
+_MOST_KEYS = 1000  # In one query.
+
 
 class Kind(enum.Enum):
     BEGIN = enum.auto()
@@ -45,7 +47,10 @@ class Step:
     bookmark: Bookmark | None = None
     """The table's bookmark after this step."""
     edits: Edits | None = None
+    missing: dict[Key, Missing] = field(default_factory=dict)
+    """Keys that may be read by name. One that goes missing later is removed by the edits."""
     asked: dict[Key, Missing] = field(default_factory=dict)
+    """Those that were."""
     stragglers_ended: int = 0
     """No transaction is left that was open at the commit with this LSN."""
     chunk: Chunk | None = None
@@ -65,6 +70,7 @@ class Steps:
         step = Step(kind, oid, load, load.state)
         if kind is Kind.CHUNK and load.chunks is not None:
             step.edits, step.bookmark = load.chunks.start_chunk(), load.chunks.bookmark
+            step.missing = load.chunks.keys_to_read(_MOST_KEYS)
         return step
 
     def abandon(self, step: Step) -> None:
