@@ -1,4 +1,4 @@
-"""A consumer in a process of its own, which keeps a `Sink` and its checkpoint in one file.
+"""A consumer in a process of its own, which keeps its events in a file.
 
 Usage: python -m integration.cdc.tracking.consumer DSN SLOT FILE [LAST_OP]
 
@@ -14,25 +14,24 @@ import trio
 
 import gpool
 
-from ..sink import Sink
 
-
-def stored(path):
-    return pickle.loads(path.read_bytes()) if path.exists() else Sink()
+def stored_events(path):
+    return pickle.loads(path.read_bytes()) if path.exists() else []
 
 
 async def main(dsn, slot, file, last_op=None):
     path = Path(file)
-    sink = stored(path)
+    events = stored_events(path)
+    after = events[-1].checkpoint if events else None
     options = {"slot_name": slot, "publication_name": "pub", "standby_interval": 0.02}
     async with (
         gpool.open_subscriber(dsn, schema_changes=True, **options) as subscriber,
-        subscriber.subscribe(after=sink.checkpoint, snapshot=True) as stream,
+        subscriber.subscribe(after=after, snapshot=True) as stream,
     ):
         print(gpool.__file__, flush=True)
         async for event in stream:
-            sink.apply(event)
-            path.with_suffix(".new").write_bytes(pickle.dumps(sink))
+            events.append(event)
+            path.with_suffix(".new").write_bytes(pickle.dumps(events))
             path.with_suffix(".new").replace(path)
             if event.op == last_op:
                 stream.stop()

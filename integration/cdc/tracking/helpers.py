@@ -3,8 +3,9 @@ from contextlib import asynccontextmanager
 import trio
 
 from ..helpers import is_load_end
-from ..sink import contents_of
+from ..sink import Sink, contents_of
 from ..test_migrations import apply_until, drain, following
+from .consumer import stored_events
 
 _TRIGGERS = [f"gpool_tracking_{name}" for name in ("rewrite", "drop", "end")]
 
@@ -46,6 +47,14 @@ async def converge(source, admin, stream, sink):
         await trio.sleep(0.1)
         events += await drain(source, stream, sink)
     return events
+
+
+def stored(path):
+    """Return a sink with what `consumer.py` has stored."""
+    sink = Sink()
+    for event in stored_events(path):
+        sink.apply(event)
+    return sink
 
 
 def summary(events):

@@ -171,6 +171,11 @@ async def test_earlier_events_keep_the_primary_key_of_their_time(source):
     assert (early.primary_key, late.primary_key) == ({"id": "1"}, {"name": "a"})
 
 
+NET = f"""
+{MOOD}; ALTER TABLE items ADD m mood DEFAULT 'sad'; {PARTS};
+CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1);
+CREATE PUBLICATION pub FOR TABLE items, parts WITH (publish_via_partition_root)
+"""
 # Each has DDL that fires no trigger, and what the net must make of it.
 UNSEEN = [
     ("ALTER TABLE items ADD n int DEFAULT 7", ["schema items", "snapshot items"]),
@@ -193,9 +198,7 @@ UNSEEN = [
 
 @pytest.mark.parametrize("running", [True, False])
 async def test_the_net_finds_ddl_that_fired_no_trigger(source, admin, sink, running):
-    source.sql(f"{MOOD}; ALTER TABLE items ADD m mood DEFAULT 'sad'; {PARTS}")
-    source.sql("CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1)")
-    source.sql("CREATE PUBLICATION pub FOR TABLE items, parts WITH (publish_via_partition_root)")
+    source.sql(NET)
     source.insert(1)
     async with loaded(source, sink, patience=120, **EVERYTHING) as stream:
         for ddl, expected in UNSEEN if running else ():
@@ -204,6 +207,21 @@ async def test_the_net_finds_ddl_that_fired_no_trigger(source, admin, sink, runn
     for ddl, _ in () if running else UNSEEN:
         source.sql(unseen(ddl))
     async with following(source, sink, **EVERYTHING) as stream:
+        await converge(source, admin, stream, sink)
+
+
+@pytest.mark.parametrize("running", [True, False])
+async def test_the_net_works_with_loads_in_chunks(source, admin, sink, running):
+    source.sql(NET)
+    source.insert(1, 9)
+    options = EVERYTHING | {"incremental": True, "chunk_size": 4, "patience": 120}
+    async with loaded(source, sink, **options) as stream:
+        for ddl, _ in UNSEEN if running else ():
+            source.sql(unseen(ddl))
+            await converge(source, admin, stream, sink)
+    for ddl, _ in () if running else UNSEEN:
+        source.sql(unseen(ddl))
+    async with following(source, sink, **options) as stream:
         await converge(source, admin, stream, sink)
 
 

@@ -19,8 +19,8 @@ from ..helpers import Source, ids, take
 from ..test_examples import running
 from ..test_migrations import apply_until, following
 from ..test_standbys import nudging, promote, replayed, synced, whichever_is_primary
-from .consumer import stored
-from .helpers import converge, loaded, summary, unseen
+from .consumer import stored_events
+from .helpers import converge, loaded, stored, summary, unseen
 
 in_thread = trio.to_thread.run_sync
 
@@ -47,9 +47,9 @@ async def test_a_consumer_that_is_killed_at_any_moment_ends_exact(source, admin,
             admin.execute(unseen(add) if (number, step) == (2, 3) else add)
             admin.execute(f"ALTER TABLE items RENAME {name} TO {name}x")
             admin.execute(f"UPDATE items SET {name}x = {step} WHERE id = 1")
-        before = stored(path).checkpoint
+        before = len(stored_events(path))
         async with consuming(source, path) as process:
-            await until(lambda before=before: stored(path).checkpoint != before)
+            await until(lambda before=before: len(stored_events(path)) > before)
             await trio.sleep(rng.uniform(0, 0.3))
             assert process.poll() is None
     sink = stored(path)

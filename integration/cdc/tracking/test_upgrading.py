@@ -16,8 +16,7 @@ from gpool.postgres import schema_tracking_sql
 from ...support.waiting import until
 from ..test_migrations import following
 from ..test_tracking import TRACES
-from .consumer import stored
-from .helpers import converge, load, loaded, summary
+from .helpers import converge, load, loaded, stored, summary
 
 ROOT = Path(__file__).parents[3]
 VERSION = """
