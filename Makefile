@@ -61,7 +61,7 @@ docs: $(VENV)/.group-docs
 # Ratios depend on how Python was built, and a distribution's optimised build is what users have.
 BENCH_PYTHON ?= /usr/bin/python3
 BENCH_VENV ?= .venv-bench
-.PHONY: bench-here
+.PHONY: bench-here load-faults
 
 bench:
 	@$(MAKE) --no-print-directory bench-here PYTHON=$(BENCH_PYTHON) VENV=$(BENCH_VENV)
@@ -79,6 +79,9 @@ bench-replicas: $(VENV)/.installed
 
 faults: $(VENV)/.group-test
 	@$(WITH_SERVER) -m integration.faults $(SEED) $(SECONDS)
+
+load-faults: $(VENV)/.group-test
+	@$(WITH_SERVER) -m integration.faults.loads $(SEED) $(SECONDS) $(ARGS)
 
 # BROKER is nats, old-nats or kafka.
 relay-faults: $(VENV)/.group-test $(if $(filter nats,$(BROKER)),current-nats)

@@ -10,7 +10,7 @@ from psycopg.conninfo import make_conninfo
 import gpool
 from gpool.cdc import Op, ServerConfigError
 from gpool.postgres._catalog import publications, tables, unlocked
-from gpool.postgres._loading import chunk_reader
+from gpool.postgres._loading import chunk_reader, chunked_load
 from gpool.postgres._source.connection import ordinary_link
 from gpool.postgres._source.options import read_options
 
@@ -99,6 +99,7 @@ KEYS = {
     "padded pattern": ("a char(9) NOT NULL", "a bpchar_pattern_ops DESC", LETTERS),
     "plain varchar": ("a varchar(9) NOT NULL", "a", LETTERS),
     "citext as text": ("a far.citext NOT NULL", "a text_ops", LETTERS),
+    "names for numbers": ("a regclass NOT NULL", "a", "g + 1200"),
     "another collation": ("a text NOT NULL", 'a COLLATE "en-x-icu"', LETTERS),
     "off the search path": ("a far.citext NOT NULL", "a", LETTERS),
     "enum and array": ("a far.sure NOT NULL, b int[] NOT NULL", "a, b", "'a', ARRAY[g % 2, g]"),
@@ -139,6 +140,18 @@ async def test_a_truncate_restarts_nothing(source):
     copy.check(source, "busy")
     copy.check(source, "items")
     assert copy.counts[Op.SNAPSHOT, "busy"] == copy.counts[Op.SNAPSHOT, "items"] == 1
+
+
+async def test_a_mass_change_of_keys_starts_the_table_over(source, monkeypatch):
+    monkeypatch.setattr(chunked_load, "_MOST_MISSING", 20)
+    source.insert(1, 100)
+    copy = Copy()
+    async with source.stream(chunk_size=10, buffer=1, **FIRST) as stream:
+        await copy.follow(stream, is_read("items"))
+        source.sql("UPDATE items SET id = -id")
+        await copy.follow(stream)
+    copy.check(source, "items")
+    assert copy.counts[Op.SNAPSHOT, "items"] == 2
 
 
 async def test_a_chunk_is_bounded_in_bytes(source, monkeypatch):

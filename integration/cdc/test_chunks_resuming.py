@@ -119,13 +119,14 @@ async def test_a_request_survives_a_kill_and_loads_only_its_tables(source, incre
     assert not copy.counts
 
 
-@pytest.mark.parametrize("after", [None, "checkpoint", "position"])
+@pytest.mark.parametrize("after", [None, "checkpoint", "position", "lsn"])
 async def test_a_stream_without_the_option_finishes_a_load_by_one_snapshot(source, after):
     source.insert(1, 50)
     async with source.stream(chunk_size=5, **FIRST) as stream:
         last = (await take_until(stream, is_read("items", "20")))[-1]
     source.sql("UPDATE items SET name = 'y' WHERE id = 40")
-    async with source.stream(after=after and getattr(last, after)) as stream:
+    start = {"start_lsn" if after == "lsn" else "after": after and getattr(last, after)}
+    async with source.stream(**start) as stream:
         events = await take_until(stream, is_load_end)
     assert [event.op for event in events] == [Op.SNAPSHOT, *[Op.READ] * 50, Op.SNAPSHOT_END]
 

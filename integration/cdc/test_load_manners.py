@@ -42,7 +42,9 @@ async def test_a_snapshot_names_the_transaction_that_it_waits_for(own, schema_ch
         assert (now.waiting_tables, now.load_waits_for, now.blocking_pid) == ((), None, None)
 
 
-@pytest.mark.parametrize("hindrance", ["LOCK held", "INSERT INTO held VALUES (2)"])
+@pytest.mark.parametrize(
+    "hindrance", ["LOCK held", "REINDEX TABLE held", "INSERT INTO held VALUES (2)"]
+)
 async def test_a_busy_table_delays_only_itself(own, hindrance):
     own.sql("CREATE TABLE held (id int PRIMARY KEY); INSERT INTO held VALUES (1)")
     own.insert(1, 5)

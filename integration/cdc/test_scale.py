@@ -94,10 +94,11 @@ async def main(dsn, slot, path, chunk, fatal):
     with open(path, "r+b") as file:
         copy = mmap.mmap(file.fileno(), 0)
     sum(copy[::4096])  # So that the file counts as memory from the start.
-    after, reads, before = copy[-200:].strip(b"\\0 ").decode() or None, 0, peak()
+    after, reads = copy[-200:].strip(b"\\0 ").decode() or None, 0
     options = dict(slot_name=slot, publication_name="pub", chunk_size=int(chunk))
     async with gpool.open_subscriber(dsn, **options) as subscriber:
         async with subscriber.subscribe(after=after, snapshot=True, incremental=True) as stream:
+            before = peak()
             async for event in stream:
                 if (row := event.after) is not None:
                     if event.op == "read" or copy[int(row["id"])]:
@@ -150,4 +151,4 @@ async def test_a_huge_load_in_chunks_under_pgbench_survives_ten_kills(source, tm
     assert copy.read_bytes()[1:-200] == source.value(lengths)
     twice, growth = sum(reads for reads, _ in figures) / ROWS - 1, max(g for _, g in figures)
     print({"read twice": f"{twice:.2%}", "growth": growth})
-    assert twice < 0.05 and growth < 24 * MIB
+    assert twice < 0.05 and growth < 16 * MIB

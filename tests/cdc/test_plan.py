@@ -72,7 +72,7 @@ CASES = {
         Resume((200, 0), replay_from=170),
     ),
     "a position may hide a load": ({"slot": slot(), "after": Position(200)}, Resume((200, 0), 100)),
-    "start_lsn passes over all": ({"slot": slot(), "start_lsn": 200}, Resume((200, 0))),
+    "and so may start_lsn": ({"slot": slot(), "start_lsn": 200}, Resume((200, 0), 100)),
     "a checkpoint without tracking may hide a migration": (
         {"slot": slot(), "after": checkpoint(200), "schema_changes": True, "history": TRACKED},
         Resume((200, 0), replay_from=100),

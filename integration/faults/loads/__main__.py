@@ -95,19 +95,28 @@ class Run:
         process = await trio.lowlevel.open_process([*command, *self.arguments], **pipes)
         async with process.stdout, process.stderr:
             try:
-                for _ in range(self.rng.randrange(3, 12)):
-                    with trio.move_on_after(self.rng.uniform(0.1, 0.6)):
-                        await process.wait()
+                for _ in range(self.rng.randrange(2, 8)):
+                    if not await self.let_it_work(process):
                         break
                     await self.fault()
+                await self.let_it_work(process)
             finally:
                 process.kill()
             self.faults["kill"] += 1
             if await process.wait() > 0:
                 self.violation = b"".join([part async for part in process.stderr]).decode()
-            if loads := b"".join([part async for part in process.stdout]).decode().split():
-                self.loads.update(loads)
-                self.last_load = trio.current_time()
+
+    async def let_it_work(self, process):
+        """Wait for some progress, so that a slow machine gets as far. Say if it is still alive."""
+        with trio.move_on_after(5):
+            for _ in range(self.rng.randrange(1, 30)):
+                if not (letter := await process.stdout.receive_some(1)):
+                    await process.wait()
+                    return False
+                if letter != b".":
+                    self.loads["in chunks" if letter == b"c" else "by one snapshot"] += 1
+                    self.last_load = trio.current_time()
+        return True
 
     async def fault(self):
         kind = self.rng.choices(["cut", "terminate", "crash"], [10, 10, 1])[0]

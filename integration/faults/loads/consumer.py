@@ -1,7 +1,8 @@
 """A process that loads one table again and again, and may be killed at any moment.
 
 After each load it has the server write the table's checksum into the log. When that comes out of
-the stream, the copy must have the same one. It prints a line for each load that passes.
+the stream, the copy must have the same one. It writes a dot for each chunk, and a letter for each
+load that passes.
 """
 
 import hashlib
@@ -54,11 +55,13 @@ async def follow(stream, copy, path, dsn, rng):
     async for events in stream.batches(max_size=rng.choice([7, 100])):
         for event in events:
             copy.apply(event)
-            if event.op is Op.SNAPSHOT_END:
+            if event.op is Op.READ and event.ends_transaction:
+                os.write(1, b".")
+            elif event.op is Op.SNAPSHOT_END:
                 await run_until_it_works(dsn, WRITE_CHECKSUM)
             elif event.prefix == "checksum" and "busy" in copy.tables and not copy.loading:
                 assert checksum(copy.tables.pop("busy")) == event.content, "the copy differs"
-                os.write(1, b"chunks\n" if copy.is_incremental else b"snapshot\n")
+                os.write(1, b"c" if copy.is_incremental else b"s")
                 store(copy, path)
                 if rng.random() < 0.5 and not stream.statistics().waiting_tables:
                     # A write that is open across this is never streamed.

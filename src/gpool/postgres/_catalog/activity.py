@@ -19,7 +19,7 @@ WHERE locktype = 'relation' AND pid IS DISTINCT FROM pg_backend_pid()
     WITH RECURSIVE tree(oid) AS (
       SELECT {0}::oid UNION ALL SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
       JOIN pg_class c ON c.oid = inhrelid AND c.relispartition)
-    SELECT oid FROM tree))
+    SELECT oid FROM tree UNION ALL SELECT indexrelid FROM tree JOIN pg_index ON indrelid = oid))
 GROUP BY 1
 """
 _OPEN = "SELECT DISTINCT virtualtransaction FROM pg_locks"

@@ -26,7 +26,8 @@ SELECT json_agg(json_build_array(a.attnum, a.attname, k.flags & 1 = 1, k.flags &
       FROM pg_amop JOIN pg_operator r ON r.oid = amopopr
       WHERE amopfamily = o.opcfamily AND amoplefttype = o.opcintype
         AND amoprighttype = o.opcintype AND amopstrategy IN (1, 3, 5) ORDER BY amopstrategy),
-    input.typtype <> 'p' AND input.oid <> base.oid, o.opcdefault
+    input.typtype <> 'p' AND input.oid <> base.oid, o.opcdefault,
+    (SELECT format('%s.%I', typnamespace::regnamespace, typname) FROM pg_type WHERE oid = base.oid)
   ) ORDER BY k.place)
 FROM pg_index i
 CROSS JOIN unnest(i.indkey::int2[], i.indclass::oid[], i.indcollation::oid[], i.indoption::int2[])
@@ -57,6 +58,8 @@ class KeyColumn(NamedTuple):
     is_of_another_type: bool
     """Whether the index takes the column for another type than its own, as text for varchar."""
     has_default_order: bool
+    own_type: str
+    """The column's type, or the one under its domain. Only this can read the column's text."""
 
     @property
     def value(self) -> str:
@@ -76,11 +79,14 @@ class KeyColumn(NamedTuple):
         nulls = "FIRST" if self.has_nulls_first else "LAST"
         return f"{self.value if self.is_of_another_type else own} {direction} NULLS {nulls}"
 
+    def _cast(self, value: str) -> str:
+        return f"{value}::{self.own_type}::{self.type}"
+
     def equals(self, other: str) -> str:
-        return f"{self.value} {self.operators[1]} {other}::{self.type}"
+        return f"{self.value} {self.operators[1]} {self._cast(other)}"
 
     def follows(self, other: str) -> str:
-        return f"{self.value} {self.operators[0 if self.is_descending else 2]} {other}::{self.type}"
+        return f"{self.value} {self.operators[0 if self.is_descending else 2]} {self._cast(other)}"
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,10 @@ class TableKey:
     def layout(self, row_filter: str) -> str:
         """Return a digest of all that decides which rows come after a key. Renames leave it."""
         parts = (
-            [tuple(column._replace(name="", is_of_another_type=False)) for column in self.columns],
+            [
+                tuple(column._replace(name="", is_of_another_type=False, own_type=""))
+                for column in self.columns
+            ],
             row_filter,
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
@@ -134,4 +143,4 @@ class TableKey:
 
     def _values(self, key: Sequence[str], literal: Literal) -> str:
         pairs = zip(self.columns, key, strict=True)
-        return ", ".join(f"{literal(value)}::{column.type}" for column, value in pairs)
+        return ", ".join(f"{literal(value)}::{column.own_type}" for column, value in pairs)

@@ -93,6 +93,7 @@ class ChunkLoader:
         self._ends: deque[int | None] = deque([0, 0], maxlen=2)
         self._stragglers: tuple[int, Writers] = 0, {}  # Who was writing after a given commit.
         self._looked_at = 0.0
+        self._unreadable_key: tuple[int, str | None] | None = None
 
     def wake(self) -> None:
         if self._idle and self._ledger.is_due:
@@ -180,9 +181,7 @@ class ChunkLoader:
         visit, name = self._schedule.visits[oid], self._progress.name_of(oid)
         for pid in (visit.writers or {}).values():
             return Wait(f"a transaction that has written to or locked {name}", pid)
-        if visit.rest_until > trio.current_time():
-            return Wait(f"a change to {name} that is not yet visible")
-        return None
+        return Wait(visit.rests_for) if visit.rest_until > trio.current_time() else None
 
     async def _take_a_step(self, reader: ChunkReader, sequencer: Sequencer) -> bool:
         """Return False if there is nothing to do at the moment."""
@@ -218,11 +217,14 @@ class ChunkLoader:
             self._steps.abandon(step)
         return True
 
+    def _rest(self, visit: Visit, what: str, seconds: float) -> None:
+        visit.rests_for, visit.rest_until = what, trio.current_time() + seconds
+
     async def _first_look(self, reader: ChunkReader, oid: int, visit: Visit) -> None:
         with reader.stream.expecting_answers():
             writers = await activity.writers(reader.primary, oid)
             if self._tracking and await self._tracking.catch_up(reader.primary, [oid]) is None:
-                visit.rest_until = trio.current_time() + _LOOK_AGAIN
+                self._rest(visit, f"a migration of {self._progress.name_of(oid)}", _LOOK_AGAIN)
             else:
                 visit.writers = writers
 
@@ -231,7 +233,8 @@ class ChunkLoader:
         try:
             with reader.stream.expecting_answers():
                 if not await self._is_seen(reader, visit.load.xids | self._ledger.migration_xids):
-                    visit.rest_until = trio.current_time() + _LONGEST_WAIT_TO_SEE
+                    what = f"a change to {self._progress.name_of(step.oid)} that is not yet visible"
+                    self._rest(visit, what, _LONGEST_WAIT_TO_SEE)
                     raise _Later
             await self._read(reader, step, visit)
             is_known = step.kind is Kind.CHUNK and visit.announced is visit.description
@@ -243,10 +246,14 @@ class ChunkLoader:
             visit.description = None
         except errors.LockNotAvailable:
             visit.writers = None
+            self._rest(visit, f"a lock on {self._progress.name_of(step.oid)}", _LOOK_AGAIN)
         except errors.DataError as error:
             # With a position, it is a key that the server cannot read, such as a renamed label.
-            if not (step.kind is Kind.CHUNK and error.diag.statement_position):
+            # Starting over mends that. If it has not, the key's text does not read back at all.
+            is_a_key = step.kind is Kind.CHUNK and error.diag.statement_position
+            if not is_a_key or self._unreadable_key == (step.oid, error.diag.message_primary):
                 raise
+            self._unreadable_key = step.oid, error.diag.message_primary
             self._ledger.request_by_oid([step.oid])
         raise _Later
 

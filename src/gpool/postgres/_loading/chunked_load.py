@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ...cdc import Event, Op
-from ...cdc._event import Subject, size_of, subject_of
+from ...cdc._event import Subject, set_subject, size_of, subject_of
 from .chunk import Chunk, Edits, Text
 from .watermark import Bookmark, Key
 
@@ -56,17 +56,18 @@ class ChunkedLoad:
     def is_whole(self) -> bool:
         return self.has_all_ranges and not self.missing
 
-    def stamp(self, event: Event) -> Subject:
-        """Return the event's subject with the load's key. If that key will not do, spoil."""
+    def stamp(self, event: Event) -> bool:
+        """Give the event the load's key. Return False if it cannot be applied by that key."""
         if (subject := subject_of(event)) is not self._subject:
             identity = {column.name for column in subject.columns if column.is_key}
             if not identity.issuperset(self.key):
                 self._spoil()
-                return subject
+                return False
             self._subject, self._stamped = subject, subject._replace(load_key=self.key)
             if self.edits is not None:
                 self.edits.note_columns(subject.columns)
-        return self._stamped
+        set_subject(event, self._stamped)
+        return True
 
     def note_change(self, event: Event, old: Text | None, new: Text | None, lsn: int) -> None:
         if self.is_spoilt or not self._has_read:

@@ -34,7 +34,7 @@ from collections.abc import Callable, Collection, Iterable
 from ..._api.errors import InvalidConfigError
 from ...cdc import DecodeError, Event, Op
 from ...cdc._checkpoint import Hold
-from ...cdc._event import set_subject, table_oid
+from ...cdc._event import table_oid
 from .._catalog.publications import Published
 from .._sql.names import TableName
 from .._tracking.tracker import EVERY_TABLE
@@ -175,11 +175,13 @@ class Ledger:
             return everything is None
         if self._incremental:
             load.note_xid(xid)
-        if (chunks := load.chunks) is not None and not chunks.is_spoilt:
-            subject = chunks.stamp(event)
-            chunks.note_change(event, *as_text(event), lsn)
-            set_subject(event, subject)
-            if chunks.is_spoilt:
+        if (chunks := load.chunks) is not None:
+            was_spoilt = chunks.is_spoilt
+            if chunks.stamp(event):
+                chunks.note_change(event, *as_text(event), lsn)
+            elif not load.is_withheld:
+                self.owe(oid, lsn)
+            if chunks.is_spoilt and not was_spoilt:
                 load.reasons += 1
                 self.version += 1
                 self._hold.drop_candidates()  # A replay from one might not find that out again.
@@ -191,11 +193,9 @@ class Ledger:
         if (load := self.tables.get(oid := table_oid(event))) is not None:
             load.migrations += 1
             self.version += 1
-            if load.chunks is not None:
-                if load.chunks.note_migration(event):
-                    set_subject(event, load.chunks.stamp(event))
-                else:
-                    self.owe(oid, lsn)
+            chunks = load.chunks
+            if chunks is not None and not (chunks.note_migration(event) and chunks.stamp(event)):
+                self.owe(oid, lsn)
 
     def watermark(self, content: bytes, lsn: int) -> bool:
         """Take note of a watermark. Return True if it belongs to the step that is under way."""
@@ -350,8 +350,10 @@ class Ledger:
         self.tables.pop(oid, None)
         self.version += 1
 
-    def hand_over(self, oid: int) -> None:
+    def hand_over(self, oid: int, lsn: int) -> None:
         load, self._handed_over = self.tables[oid], oid
+        if load.chunks is not None:  # The consumer has only a part of the table.
+            self.owe(oid, lsn)
         load.chunks, load.carried_over = None, True
 
     def next_number(self) -> int:

@@ -28,6 +28,7 @@ class Visit:
     writers: Writers | None = None
     """Those that were open when the table was first looked at, and still are."""
     rest_until: float = 0.0
+    rests_for: str = ""
     description: Description | None = None
     announced: Description | None = None
     """The description that was last found to agree with what the consumer has been told."""

@@ -140,7 +140,7 @@ class Steps:
         elif kind is Kind.BEGIN and load and step.bookmark:
             load.begin(ChunkedLoad(step.bookmark, is_new=True))
         elif kind is Kind.HAND_OVER:
-            ledger.hand_over(step.oid)
+            ledger.hand_over(step.oid, lsn)
         elif kind in (Kind.FINISH, Kind.LAPSE):
             ledger.remove(step.oid)
         ledger.stragglers_ended(step.stragglers_ended + 1)

@@ -130,6 +130,4 @@ def _earliest_needed(config: Config, request: Request, at: At) -> int:
     origin = request.origin
     if origin is not None and (origin.tracking or not config.schema_changes):
         return origin.hold.lsn or at[0]
-    if config.start_lsn and not config.schema_changes:
-        return at[0]  # The program has asked to pass over all that lies before it.
     return 0  # A bare position does not say whether a load was unfinished.
