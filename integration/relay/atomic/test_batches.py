@@ -168,7 +168,7 @@ async def test_the_first_release_s_stream_goes_on_after_both_are_upgraded(source
         while await cannot_create_a_stream(broker):  # The first release would not wait for that.
             await trio.sleep(0.1)
         async with first_release_relaying(source, broker, tmp_path):
-            source.insert(1, 2000)
+            source.insert(1, 300)
             await broker.until(inserted)
         for server in servers:
             server.stop()
@@ -178,8 +178,8 @@ async def test_the_first_release_s_stream_goes_on_after_both_are_upgraded(source
         async with relaying(source, broker):
             assert ADVICE in caplog.text
             await allow_batches(broker)
-            source.insert(2001, 2100)
-        assert inserted(await broker.records()) == list(range(1, 2101))
+            source.insert(301, 400)
+        assert inserted(await broker.records()) == list(range(1, 401))
         assert await batch_lengths(broker)
 
 

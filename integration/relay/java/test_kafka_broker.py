@@ -139,6 +139,18 @@ async def test_it_works_on_a_link_that_is_slower_than_its_first_timeouts(real_ka
     assert inserted(await broker.records()) == [1]
 
 
+async def test_more_than_a_link_carries_in_one_transaction_goes_in_several(real_kafka, monkeypatch):
+    broker = Kafka(f"127.0.0.1:{real_kafka.proxy.port}")
+    records = [(r._replace(value=r.value.ljust(2000)), p) for r, p in numbered(broker, range(200))]
+    async with broker.open(**{"transaction.timeout.ms": 1500}) as sink:
+        await sink.start(broker.prefix)
+        monkeypatch.setattr(real_kafka.proxy, "rate", 200_000)
+        await sink.write(records, "the end")
+        real_kafka.proxy.rate = None
+        assert await sink.start(broker.prefix) == "the end"
+    assert sorted(inserted(await broker.records())) == list(range(200))
+
+
 async def test_a_batch_that_is_too_large_is_split_and_only_a_large_row_is_blamed(
     broker, kafka_cluster
 ):

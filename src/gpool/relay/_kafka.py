@@ -1,6 +1,7 @@
 """The Kafka sink.
 
-Each write is one transaction, whose last record goes to the topic `prefix.progress`:
+Each write is a transaction, or several if one has failed. Its last record goes to the topic
+`prefix.progress`:
 
     gpool1 WRITER COUNT PROGRESS
 
@@ -29,7 +30,7 @@ from trio.to_thread import run_sync
 from .. import InvalidConfigError
 from .._util.redaction import is_more_than_hosts
 from ._errors import BrokerError
-from ._kafka_client import KafkaClient
+from ._kafka_client import BatchTooLarge, KafkaClient
 from ._sink import Outage, Retry, Sink, SinkRecord, fenced
 
 T = TypeVar("T")
@@ -62,17 +63,30 @@ class KafkaSink:
                 await outage.wait(self._client.topics.explain(reason))  # noqa: ASYNC120
 
     async def write(self, records: Sequence[tuple[SinkRecord, str]], progress: str) -> None:
-        before, outage, in_doubt = self._count, Outage("Kafka"), False
-        while self._count == before:
+        outage, length = Outage("Kafka"), len(records)
+        while True:
+            part, rest = records[:length], records[length:]
             try:
-                if in_doubt:
-                    await self._look_for_successor()  # Or the next line would fence it.
-                    self._count, in_doubt = self._own(await self._take_over()).number, False
-                else:
-                    await self._commit([record for record, _ in records], progress)
+                await self._commit([each for each, _ in part], part[-1][1] if rest else progress)
             except Retry as reason:
-                in_doubt = True
-                await outage.wait(self._client.topics.explain(reason))  # noqa: ASYNC120
+                # On a slow link, all of them may take longer than a transaction can last.
+                halve = length > 1 and not isinstance(reason, BatchTooLarge)
+                if not await self._recover(outage, reason):  # noqa: ASYNC120
+                    length = length // 2 if halve else length
+                    continue
+            if not (records := rest):
+                return
+
+    async def _recover(self, outage: Outage, reason: Retry) -> bool:
+        """Start a new producer, and return whether the transaction in doubt has committed."""
+        while True:
+            await outage.wait(self._client.topics.explain(reason))
+            try:
+                await self._look_for_successor()  # Or the next line would fence it.
+                before, self._count = self._count, self._own(await self._take_over()).number
+                return self._count > before
+            except Retry as another:
+                reason = another
 
     async def check_fence(self) -> None:
         with suppress(Retry):

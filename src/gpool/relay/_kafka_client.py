@@ -110,7 +110,7 @@ class KafkaClient:
                 for record in records:
                     self._send(delivery, record)
                 delivery.wait()
-            except _BatchTooLarge as refusal:
+            except BatchTooLarge as refusal:
                 self._smaller_batches["batch.size"] = refusal.size // 2
                 raise
             except _Invalid as refusal:
@@ -159,7 +159,7 @@ def _shrunk(topic: str) -> Exception:
     return lost(f"the Kafka topic {topic!r} lacks records that it had acknowledged")
 
 
-class _BatchTooLarge(Retry):
+class BatchTooLarge(Retry):
     """The broker's limit is on a whole batch, so its records may yet fit in smaller ones."""
 
     def __init__(self, size: int) -> None:
@@ -237,7 +237,7 @@ class _Delivery:
             largest = max(refused, key=_size)
             # A record is to blame only if it had a batch to itself.
             if len(refused) > 1 and _size(largest) < self._batch_size and self._batch_size > 1:
-                raise _BatchTooLarge(max(2, min(self._batch_size, sum(map(_size, refused)))))
+                raise BatchTooLarge(max(2, min(self._batch_size, sum(map(_size, refused)))))
             topic = largest.topic() or ""
             record = SinkRecord(topic, largest.key(), largest.value(), self._about[topic])
             raise too_large(record, _LIMITS)
