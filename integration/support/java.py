@@ -1,5 +1,6 @@
 """Java programs from Maven Central, as test servers and as peers. gpool itself needs none."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -35,7 +36,11 @@ def class_path(*artifacts):
     kept = _RESOLVED / hashlib.sha256(" ".join(artifacts).encode()).hexdigest()[:16]
     if not (kept.exists() and all(map(os.path.exists, kept.read_text().split(os.pathsep)))):
         _RESOLVED.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_RESOLVED) as folder:
+        with (
+            tempfile.TemporaryDirectory(dir=_RESOLVED) as folder,
+            open(_RESOLVED / "lock", "w") as lock,
+        ):
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Two runs of Maven may spoil each other's downloads.
             dependencies = "".join(_DEPENDENCY.format(*each.split(":")) for each in artifacts)
             Path(folder, "pom.xml").write_text(_PROJECT.format(dependencies))
             command = ["mvn", "--batch-mode", "--quiet", _GOAL, "-Dmdep.outputFile=jars"]
