@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from . import changes, limits, memory, mysql, orm, statements
+from . import changes, limits, loads, memory, mysql, orm, statements
 from .distance import far_away
 from .measure import Figures, Job
 
@@ -216,6 +216,19 @@ WORKS = {
         ],
         (Goal("undecoded trio, by a channel", 1.5, 1.1),),
         figure="p50",
+    ),
+    "load": Work(
+        "Loading a table of six columns",
+        loads.rate,
+        [loads.CHUNKS, loads.SNAPSHOT],
+        (Goal(loads.SNAPSHOT, 0.6, 0.9, loads.CHUNKS),),
+    ),
+    "live": Work(
+        "Commit to handler during a load, p99 at 500 commits/s",
+        loads.delay,
+        [loads.CHUNKS, loads.SNAPSHOT],
+        (Goal(loads.SNAPSHOT, side=loads.CHUNKS),),
+        figure="p99",
     ),
 }
 
