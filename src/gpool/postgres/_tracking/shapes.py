@@ -49,7 +49,7 @@ class Shape:
     @cached_property
     def columns(self) -> dict[int, Column]:
         """Each published column under its number, which stays the same through a rename."""
-        how, key = self._how, self._primary_key
+        how, key = self.listing, self.primary_key
         listed = {int(number) for number in re.findall(r"\d+", how["columns"] or "")}
         with_generated = self.description["lists_generated"] and (listed or how["generated"] == "s")
         shown = {
@@ -71,15 +71,16 @@ class Shape:
 
     @property
     def key_is_partial(self) -> bool:
-        return not self.columns.keys() >= set(self._primary_key)
+        return not self.columns.keys() >= set(self.primary_key)
 
     @property
-    def _how(self) -> Any:
+    def listing(self) -> Any:
+        """The publication's column list and row filter for this table."""
         [how] = self.description["publications"].values()
         return how
 
     @property
-    def _primary_key(self) -> Any:
+    def primary_key(self) -> Any:
         return self.description["primary_key"]
 
     def subject(self, oid: int) -> Subject:
@@ -97,7 +98,7 @@ class Shape:
 
     def change_since(self, old: "Shape") -> SchemaChange | None:
         was, now = old.columns, self.columns
-        if (old.name, was, old._primary_key) == (self.name, now, self._primary_key):
+        if (old.name, was, old.primary_key) == (self.name, now, self.primary_key):
             return None
         kept = [(was[number], column) for number, column in now.items() if number in was]
         return SchemaChange(
@@ -125,7 +126,7 @@ class Shape:
         gained = self.description["partitions"] - old.description["partitions"]
         return (
             gained not in (0, sum_of(created))
-            or old._how["filter"] != self._how["filter"]
+            or old.listing["filter"] != self.listing["filter"]
             or old.is_spelled_otherwise(self.description["spelling"])
         )
 
