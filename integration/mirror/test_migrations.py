@@ -53,6 +53,16 @@ async def test_a_mirror_that_was_away_follows_all_the_migrations_at_once(source,
     assert_equal(source, copy)
 
 
+async def test_a_table_can_be_reloaded_under_its_new_name(source, copy):
+    source.insert(1)
+    async with mirroring(source, copy) as mirror:
+        source.sql("CREATE SCHEMA moved; ALTER TABLE items SET SCHEMA moved")
+        await mirror.caught_up()
+        mirror.reload("moved.items")
+        await mirror.caught_up()
+        assert mirror.statistics().loaded_rows == 2
+
+
 async def test_a_constant_default_needs_no_load(source, copy):
     source.insert(1, 5)
     await catch_up(source, copy)

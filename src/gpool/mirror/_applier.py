@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from ..cdc import Event, Op
-from ..cdc._event import RawRows, load_withheld
+from ..cdc._event import RawRows, load_withheld, subject_of
 from ..cdc._stream import BufferedStream
 from ._changes import Changes, Fold, KeyedFold, Row, WholeRowFold
 from ._checks import Checks
@@ -124,7 +124,7 @@ class Applier:
                 await self._apply_other(event)
                 continue
             # These are read without the copies that `before` and `after` would make.
-            subject, old, new = event._subject, event._old, event._new
+            subject, old, new = subject_of(event), event._old, event._new
             _, _, width, adders = routes.get(id(subject)) or await self._route(event, subject)
             if op is insert and len(new) < width:  # type: ignore[arg-type]
                 await self._insert_part(event, subject)

@@ -52,6 +52,8 @@ class Mirror(Handle):
         async def catch_up() -> None:
             _, writer = await self._catch_up()
             await writer.refresh_types(self._follower.caught_up)
+            # The caller may go on to `reload` a table under a name that it has just been given.
+            await self._run.source.learn_of((t.schema, t.table) for t in self.statistics().tables)
 
         await waiting_out_outages(catch_up)
 

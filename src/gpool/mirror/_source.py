@@ -73,6 +73,11 @@ class Source:
     async def published(self) -> Published:
         return await published_tables(self._subscriber)
 
+    async def learn_of(self, names: Iterable[tuple[str, str]]) -> None:  # noqa: ASYNC910
+        """Have the subscriber read its tables again, unless it knows all of these."""
+        if not all(map(self._subscriber.is_tracking, names)):
+            await self.published()
+
     async def fields(self, columns: tuple[Column, ...]) -> tuple[Field, ...]:
         declared = [(column.type_oid, column.type_modifier) for column in columns]
         if unknown := set(declared) - self._types.keys():
