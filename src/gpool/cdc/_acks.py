@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterable
 import trio
 
 from ._checkpoint import History, Hold, Stamp
-from ._event import Event, new_event
+from ._event import Event, place_holder
 from ._position import NOWHERE, At
 
 # The key of the entry that `collapse` makes. Real events are numbered from 1.
@@ -150,9 +150,7 @@ class AckTracker:
         undone = self._undone
         for event in events:
             if undone.pop(event._serial, None) and _COLLAPSED not in undone:
-                undone[_COLLAPSED] = stand_in = new_event(event.op, event._subject)
-                stand_in._follows, stand_in._origin = event._follows, event._origin
-                stand_in._serial = event._serial
+                undone[_COLLAPSED] = place_holder(event)
                 undone.move_to_end(_COLLAPSED, last=False)
         return _COLLAPSED in undone
 

@@ -23,7 +23,7 @@ from trio.lowlevel import checkpoint
 from .._util.fork import ForkGuard
 from ._acks import AckTracker
 from ._errors import SubscriberClosedError
-from ._event import Event, Op
+from ._event import Event, Op, total_size
 
 MAX_BYTES = 64 * 2**20
 
@@ -183,7 +183,7 @@ class EventBuffer:
         """Undo the taking of `events`."""
         self.ready.extendleft(reversed(events))
         self.count += len(events)
-        self.size += sum(event._size for event in events)
+        self.size += total_size(events)
         self.between_transactions = between_transactions
         # An empty chunk wakes another task's loop. If none is waiting it must not be sent,
         # because it would use up the place of a real chunk.

@@ -22,7 +22,7 @@ import trio
 from trio.lowlevel import current_task
 
 from ._buffer import MAX_BYTES, EventBuffer
-from ._event import Event, renewed
+from ._event import Event, renewed, total_size
 from ._loops import Loop, LoopClaim, Transaction
 
 
@@ -174,12 +174,12 @@ class Dispatcher:
         return batch
 
     async def _fill(self, batch: list[Event], limit: float) -> None:
-        size = sum(event._size for event in batch)
+        size = total_size(batch)
         while len(batch) < limit and size < MAX_BYTES and not self._buffer.ends_batch(batch[-1]):
             if not await self._buffer.wait() or self._unread_transaction():
                 return
             batch += (more := self._buffer.take_many(limit - len(batch)))
-            size += sum(event._size for event in more)
+            size += total_size(more)
 
     async def next_transaction(self, loop: Loop) -> Transaction:
         await self._wait_for_turn(loop)

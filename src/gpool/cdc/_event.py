@@ -16,6 +16,7 @@ Values = dict[str, Any]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_PLACE = ("_follows", "_origin", "_serial")
 _SHOWN = ("before", "after", "prefix", "content", "change")
 
 
@@ -399,6 +400,17 @@ def set_subject(event: Event, subject: Subject) -> None:
 
 def size_of(event: Event) -> int:
     return event._size
+
+
+def total_size(events: Iterable[Event]) -> int:
+    return sum(event._size for event in events)
+
+
+def place_holder(event: Event) -> Event:
+    """Return an event that has this one's place in its stream, and none of its data."""
+    light = new_event(event.op, Subject())
+    light.__setstate__((None, {name: getattr(event, name) for name in _PLACE}))
+    return light
 
 
 def rows_of(event: Event) -> tuple[Values | None, Values | None]:

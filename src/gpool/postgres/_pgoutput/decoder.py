@@ -10,7 +10,7 @@ Invariants:
 """
 
 import struct
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import NamedTuple
 
 from ...cdc import Column, DecodeError, Event, Op
@@ -107,7 +107,7 @@ class Decoder:
                     message, end = self._change(data, end, kind, part, self._relations[oid], row)
             else:
                 fields = _Fields(data, at + 1, self._codec)
-                message, end = _READERS[kind](self, fields), fields.at
+                message, end = self._read(kind, fields), fields.at
             if end != len(data):
                 raise ValueError("its length is wrong")
         except (LookupError, ValueError, struct.error) as error:
@@ -116,6 +116,22 @@ class Decoder:
                 f"{len(data) - at} bytes: {error!r}"
             ) from None
         return message
+
+    def _read(self, kind: int, fields: _Fields) -> Message:
+        match chr(kind):
+            case "R":
+                return self._relation(fields)
+            case "T":
+                return self._truncate(fields)
+            case "M":
+                return self._message(fields)
+            case "Y":
+                self._type(fields)
+            case "O" | "A":  # Origin, and Stream Abort, which 18 sends after a large rollback.
+                fields.at = len(fields.data)
+            case _:
+                raise KeyError(kind)
+        return None
 
     def rename(self, oid: int, schema: str, table: str) -> None:
         """Use this name from now on. After a schema's rename, the server may use the old one."""
@@ -202,19 +218,6 @@ class Decoder:
         fields.at += length
         event = new_event(Op.MESSAGE, Subject(prefix=prefix, content=content), size=length)
         return event if flags & 1 else LoneMessage(lsn, event)
-
-    def _ignore(self, fields: _Fields) -> None:
-        fields.at = len(fields.data)
-
-
-_READERS: dict[int, Callable[[Decoder, _Fields], Message]] = {
-    ord("R"): Decoder._relation,
-    ord("Y"): Decoder._type,
-    ord("T"): Decoder._truncate,
-    ord("M"): Decoder._message,
-    ord("O"): Decoder._ignore,  # Origin.
-    ord("A"): Decoder._ignore,  # Stream Abort: 18 sends strays after a large rollback.
-}
 
 
 def _row(data: bytes, at: int, width: int, names: tuple[str, ...]) -> tuple[Values, int]:

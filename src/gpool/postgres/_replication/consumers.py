@@ -9,25 +9,31 @@ from ...cdc._stream import BufferedStream
 from .._catalog.publications import Published
 from .._source.options import Config, read_request
 from .._sql.oneshot import fetch
-from .subscriber import Subscriber
+from .subscriber import Inside, Subscriber
+
+
+def _inside(subscriber: Subscriber) -> Inside:
+    return subscriber._inside()
 
 
 def settings_of(subscriber: Subscriber) -> tuple[str, bool]:
     """Return the slot's name, and whether `schema_changes` is on."""
-    config = subscriber._config
+    config = config_of(subscriber)
     return config.slot, config.schema_changes
 
 
 def config_of(subscriber: Subscriber) -> Config:
     """For a consumer that makes connections of its own."""
-    return subscriber._config
+    return _inside(subscriber).config
 
 
 async def fetch_from_source(
     subscriber: Subscriber, sql: str, *args: object
 ) -> list[tuple[Any, ...]]:
     """Run a query on a new connection: to the primary, if the slot is on a standby."""
-    return await subscriber._call(subscriber._config.control, fetch, sql, *args)
+    inside = _inside(subscriber)
+    rows: list[tuple[Any, ...]] = await inside.call(inside.config.control, fetch, sql, *args)
+    return rows
 
 
 async def has_slot(subscriber: Subscriber) -> bool:
@@ -40,7 +46,7 @@ async def has_slot(subscriber: Subscriber) -> bool:
 
 async def published_tables(subscriber: Subscriber) -> Published:
     """Read the publication again, and return its tables."""
-    publisher = subscriber._publisher
+    publisher = _inside(subscriber).publisher
     await publisher.refresh()
     return publisher.published
 
@@ -55,7 +61,9 @@ def subscribe_raw(
     buffer: int | None = None,
 ) -> AbstractAsyncContextManager[BufferedStream]:
     """Open an incremental stream of text values, whose loads come as `RawRows`."""
-    config = subscriber._config
+    config = config_of(subscriber)
     flags = {"snapshot": snapshot, "manual_ack": manual_ack, "heartbeats": heartbeats}
     request = read_request(config, after, incremental=True, raw_rows=True, **flags)
-    return subscriber._stream(replace(config, typed=False, buffer=buffer or config.buffer), request)
+    return _inside(subscriber).stream(
+        replace(config, typed=False, buffer=buffer or config.buffer), request
+    )

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import trio
 
@@ -48,6 +48,15 @@ async def _open(config: Config) -> AsyncIterator["Subscriber"]:
             await subscriber._close()  # noqa: ASYNC102 - shields itself
 
 
+class Inside(NamedTuple):
+    """What a subscriber lends to `consumers.py`. As methods, these would be public."""
+
+    config: Config
+    publisher: Publisher
+    call: Callable[..., Awaitable[Any]]
+    stream: Callable[[Config, Request], AbstractAsyncContextManager[BufferedStream]]
+
+
 class Subscriber(cdc.Subscriber):
     """A slot and a publication on a PostgreSQL server. Made by `gpool.open_subscriber`.
 
@@ -67,6 +76,9 @@ class Subscriber(cdc.Subscriber):
     def __repr__(self) -> str:
         config, state = self._config, ", closed" if self._closed else ""
         return f"<Subscriber slot={config.slot!r} publication={config.publication!r}{state}>"
+
+    def _inside(self) -> Inside:
+        return Inside(self._config, self._publisher, self._call, self._stream)
 
     def subscribe(
         self,

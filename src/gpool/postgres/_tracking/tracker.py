@@ -21,7 +21,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ...cdc import Event, Op
-from ...cdc._event import Subject
+from ...cdc._event import Subject, set_subject, subject_of
 from ...cdc._position import At
 from .._pgoutput.decoder import PREFIX, WATERMARK
 from .._pgoutput.facts import Facts
@@ -107,7 +107,7 @@ class Tracker(Sequencer):
 
     def _fits(self, event: Event, lsn: int) -> bool:
         """Say whether the consumer can apply this change, and give it the name that it knows."""
-        subject = event._subject
+        subject = subject_of(event)
         oid = subject.oid
         if self._memory.is_guess(oid, lsn):
             return self._existing[0] != lsn or oid in self._existing[1]
@@ -117,7 +117,7 @@ class Tracker(Sequencer):
             self._fitting[oid] = subject
         else:
             self._decoder.rename(oid, *shape.name)
-            event._subject = subject._replace(schema=shape.name[0], table=shape.name[1])
+            set_subject(event, subject._replace(schema=shape.name[0], table=shape.name[1]))
             self._on_change()
         return True
 
