@@ -3,6 +3,7 @@
 The seed fixes each task's choices and the order of faults. Timing is the machine's own.
 """
 
+import json
 import random
 import sys
 import tempfile
@@ -71,11 +72,11 @@ async def run(site, proxy, sink, folder, seed, seconds, record):
     shared = proxy.dsn, str(int(site.can_fail_over)), str(folder / "alarms")
     consumers = {
         "mirror": Consumer("mirror", *shared, sink),
-        "copier": Consumer("copier", *shared, sink),
+        "copier": Consumer("copier", *shared, json.dumps([sink, str(folder)])),
         "acker": Consumer("acker", *shared, str(folder / "acked")),
     }
     migrations = Migrations(site, seed, record)
-    compare = partial(migrations.while_paused, checks.compare_copies, site, sink, record)
+    compare = partial(migrations.while_paused, checks.compare_copies, site, sink, folder, record)
     failovers = Failovers(site, proxy, consumers, migrations, sink, folder, record)
     async with trio.open_nursery() as nursery:
         for each in consumers.values():

@@ -8,6 +8,7 @@ import psycopg
 import trio
 
 from ..support.servers import run_sql
+from .copies import judge_copies
 from .nemesis import CAP
 from .site import SLOTS, in_thread
 from .workload import ACCOUNTS, OPENING_BALANCE
@@ -42,9 +43,8 @@ _PUBLISHED = "SELECT relid::regclass::text FROM pg_get_publication_tables('movin
 _COPIED = """
 SELECT oid::regclass::text FROM pg_class
 WHERE relkind = 'r' AND relnamespace::regnamespace::text ~ '^(whole|listed|hidden)'"""
-# The copy stores an enum as text.
 _COLUMNS = """
-SELECT attname, replace(format_type(atttypid, atttypmod), 'mood', 'text'), EXISTS (
+SELECT attname, format_type(atttypid, atttypmod), EXISTS (
     SELECT FROM pg_index WHERE indrelid = attrelid AND indisprimary AND attnum = ANY (indkey))
 FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
 """
@@ -87,9 +87,9 @@ async def compare_mirror(site, sink, record):
     record.expect(same, f"the mirror's entries differ, up to {last}")
 
 
-async def compare_copies(site, sink, record):
+async def compare_copies(site, sink, folder, record):
     """Compare the migrated tables. This is done often, since any later load would heal one."""
-    if await wait_for_consumers(site, record, 60, ["copier"]):
+    if await judge_copies(site, folder, record):
         wanted = await in_thread(_read_tables, site.conninfo, _PUBLISHED)
         found = await in_thread(_read_tables, sink, _COPIED)
         for name in sorted({*wanted, *found}):
@@ -111,19 +111,19 @@ def _read_tables(conninfo, which):
         }
 
 
-async def wait_for_consumers(site, record, patience, slots=SLOTS):
+async def wait_for_consumers(site, record, patience):
     """Wait until the slots have passed all that was written, which means that it is done."""
     [(end,)] = await site.sql("SELECT pg_current_wal_flush_lsn()::text")
     passed = """
         SELECT 1 FROM pg_replication_slots
         WHERE slot_name = ANY (%s) AND confirmed_flush_lsn >= %s::pg_lsn"""
     with trio.move_on_after(patience):
-        while len(await site.sql(passed, list(slots), end)) < len(slots):
+        while len(await site.sql(passed, list(SLOTS), end)) < len(SLOTS):
             if record.consumer_crashed:
                 return False
             await trio.sleep(0.1)
         return True
-    record.violation(f"not all of {slots} caught up")
+    record.violation(f"not all of {SLOTS} caught up")
     return False
 
 

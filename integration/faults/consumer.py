@@ -9,8 +9,9 @@ import psycopg
 import trio
 
 import gpool
-from docs.examples.mirror import MARK, Sink
 from gpool.cdc import Op, PositionLostError, SlotInUseError
+
+from .copies import copier
 
 SINK_SCHEMA = """
 CREATE TABLE accounts (id int PRIMARY KEY, balance bigint);
@@ -18,7 +19,6 @@ CREATE TABLE entries (id bigint, transfer bigint, account int, amount int);
 CREATE INDEX ON entries (id);
 CREATE TABLE progress AS SELECT NULL::text AS checkpoint
 """
-COPIES = "SELECT oid::regclass::text FROM pg_class WHERE obj_description(oid, 'pg_class') = $1"
 ENTRY = ["id", "transfer", "account", "amount"]
 SET_BALANCE = "INSERT INTO accounts VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET balance = $2"
 
@@ -27,12 +27,14 @@ class Source:
     def __init__(self, slot, dsn, failover, alarms):
         self.slot, self.dsn, self.failover, self.alarms = slot, dsn, failover == "1", alarms
 
-    def subscriber(self):
-        names = {"slot_name": self.slot, "publication_name": "bank"}
-        if self.slot == "copier":
-            names |= {"publication_name": "moving", "schema_changes": True}
-        options = {"standby_interval": 0.2, "connect_timeout": 2, "failover": self.failover}
+    def subscriber(self, slot=None, publication="bank", **options):
+        names = {"slot_name": slot or self.slot, "publication_name": publication}
+        options |= {"standby_interval": 0.2, "connect_timeout": 2, "failover": self.failover}
         return gpool.open_subscriber(self.dsn, **names, **options)
+
+    def raise_alarm(self, slot, error):
+        with open(self.alarms, "a") as file:
+            file.write(f"{slot} got {error!r}\n")
 
     async def follow(self, handle, **request):
         """Run `handle(stream)` until the position is lost, and tell the run about that.
@@ -47,9 +49,7 @@ class Source:
                         started = True
                         await handle(stream)
             except PositionLostError as error:
-                with open(self.alarms, "a") as file:
-                    file.write(f"{self.slot} got {error!r}\n")
-                return
+                return self.raise_alarm(self.slot, error)
             except psycopg.OperationalError:
                 if started:
                     raise
@@ -88,26 +88,6 @@ async def apply_batches(sink, stream):
                     "INSERT INTO entries VALUES ($1, $2, $3, $4)", *map(event.after.get, ENTRY)
                 )
         await sink.send_batch(batch)
-
-
-async def copier(source, sink_dsn):
-    """The manual's `mirror.py`, which follows the migrations."""
-
-    async def apply(stream):
-        async for events in stream.batches(max_size=random.choice([3, 50, 500])):
-            await sink.apply(events)
-
-    async with gpool.open_pool(sink_dsn, max_conns=1) as pool, pool.acquire() as conn:
-        sink = Sink(conn, "copier")
-        while True:
-            if (after := await sink.claim([])) is None:
-                await source.drop_slot()
-            await source.follow(apply, after=after, snapshot=True, heartbeats=True)
-            # The new primary cannot name the tables that only the old one had.
-            async with conn.transaction() as tx:
-                for (table,) in await tx.fetch(COPIES, MARK):
-                    await tx.execute(f"DROP TABLE {table}")
-                await tx.execute("UPDATE mirror_progress SET checkpoint = NULL")
 
 
 async def acker(source, path):

@@ -23,7 +23,8 @@ SETTINGS = {
     "max_replication_slots": 30,
     "log_min_messages": "fatal",
 }
-SLOTS = ("mirror", "acker", "copier")
+COPY_SLOTS = ("copier", "duck_copier")
+SLOTS = ("mirror", "acker", *COPY_SLOTS)
 _STANDBY = {"primary_slot_name": "standby", "sync_replication_slots": "on"}
 _RECENT = "SELECT id, transfer FROM entries WHERE id > %s"
 
