@@ -3,12 +3,14 @@
 import copy
 
 import pytest
+import trio
 from psycopg.conninfo import make_conninfo
 
 from gpool import InvalidConfigError
 from gpool.relay import RecordTooLargeError, mask
 
-from .helpers import die_after, relay, relaying, steering
+from ..support.waiting import until
+from .helpers import Source, die_after, relay, relaying, steering
 
 PEOPLE = """
 CREATE TABLE people (id int PRIMARY KEY, old text, ssn text, name text);
@@ -239,3 +241,32 @@ async def test_a_role_that_may_only_replicate_and_read_can_mask_and_stand_by(sou
     finally:
         source.sql(f"DROP OWNED BY {role}; DROP ROLE {role}")
     assert len(await rows(own_sink)) == 2
+
+
+async def test_a_column_that_has_taken_another_s_name_is_masked_under_its_old_one(source, own_sink):
+    source.sql("ALTER TABLE people DROP old")
+    await started(source, own_sink)
+    source.sql(f"{TOUCH}; ALTER TABLE people DROP name; ALTER TABLE people RENAME ssn TO name")
+    await started(source, own_sink, transforms=[mask("people", "name")])
+    assert (await rows(own_sink))[1:] == [{"id": 1}]
+
+
+async def test_a_migration_that_is_streamed_before_it_is_visible_unmasks_nothing(
+    new_server, own_sink
+):
+    source = Source(new_server(synchronous_commit="local", synchronous_standby_names="x").conninfo)
+    source.sql(f"{PEOPLE}; ALTER TABLE people DROP old")
+    async with relaying(source, own_sink, **MASKED), trio.open_nursery() as nursery:
+        migration = """
+            SET synchronous_commit = on;
+            ALTER TABLE people DROP name; ALTER TABLE people RENAME ssn TO tax;
+            ALTER TABLE people ADD ssn text; UPDATE people SET ssn = 'SECRET'
+        """
+        nursery.start_soon(trio.to_thread.run_sync, source.sql, migration)
+        activity = "FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND"
+        relay_waits = f"SELECT 1 {activity} query ~ 'WHERE transactionid = ANY'"
+        try:
+            await until(lambda: source.sql(relay_waits))
+        finally:
+            source.sql(f"SELECT pg_cancel_backend(pid) {activity} wait_event = 'SyncRep'")
+    assert (await rows(own_sink))[1:] == [{"id": 1}]

@@ -77,3 +77,11 @@ async def test_a_standby_keeps_what_it_is_asked_until_it_has_taken_over(source, 
         scope.deadline = trio.current_time() + 0.1
         await second.caught_up()
     assert "".join(record.op for record in await own_sink.records(ITEMS)) == "trrtrr"
+
+
+async def test_reload_takes_a_name_that_a_migration_has_just_given(source, own_sink):
+    async with steering(source, own_sink, subscriber={"schema_changes": True}) as relay:
+        source.sql("CREATE SCHEMA moved; ALTER TABLE items SET SCHEMA moved")
+        await relay.caught_up()
+        relay.reload("moved.items")
+    assert (await own_sink.records("moved.items"))[-1].op == "t"

@@ -1,6 +1,6 @@
 """Finding a masked column in an event of any age, against a model of a table's history."""
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpool.relay._source import CatalogTable
@@ -33,10 +33,11 @@ def catalog(columns):
 
 
 @given(STEPS)
-def test_the_column_is_found_whichever_of_event_and_catalog_is_older(steps):
+@example([("drop", 0), ("drop", 0), ("swap", 0)])
+def test_the_column_is_found_in_an_event_of_any_age(steps):
     states = history(steps)
-    for then in (state for state in states if MASKED in state):
-        for table in [None, *map(catalog, states)]:
+    for age, then in enumerate(states):
+        for table in [None, *map(catalog, states[age:])] if MASKED in then else ():
             assert then[MASKED] in locate(MASKED, [*then.values()], table, {"ssn"})
 
 
@@ -54,3 +55,13 @@ def test_an_event_from_before_the_column_loses_nothing():
 def test_an_old_name_that_a_younger_column_has_taken_is_found():
     table = catalog({1: "id", 2: "email_raw", 3: "email"})
     assert locate(2, ["id", "email"], table, {"email_raw"}) == ["email"]
+
+
+def test_a_column_that_has_taken_a_dropped_one_s_name_is_found_under_its_old_one():
+    table = catalog({1: "id", 3: "ssn"})
+    assert "ssn_new" in locate(3, ["id", "ssn", "ssn_new"], table, {"ssn"})
+    assert "tax" in locate(3, ["id", "tax", "ssn"], table, {"ssn", "tax"})
+
+
+def test_an_earlier_column_that_has_been_dropped_since_is_not_taken_for_it():
+    assert locate(3, ["id", "old", "ssn"], catalog({1: "id", 3: "ssn"}), {"ssn"}) == ["ssn"]

@@ -51,6 +51,8 @@ class Follower:
         self._stream_changed = trio.Event()
         self._waits: set[trio.CancelScope] = set()  # Calls of `caught_up` on the open stream.
         self._reloads: set[TableName] = set()
+        # The names that migrations have given, which `subscriber.tables` learns only later.
+        self._announced: set[tuple[str | None, str]] = set()
         self._stopped = False
         self._error: Exception | None = None
 
@@ -78,12 +80,21 @@ class Follower:
                     events = await anext(batches, None)
                 if events is None:
                     raise SubscriberClosedError(f"the {self._what}'s stream has been closed")
+                self._note_names(events)
                 begun = self._reloads and _loads_begun(events) & self._reloads
                 await apply(events)
                 if begun:
                     self._reloads -= begun
         finally:
             self._set_stream(None)
+
+    def _note_names(self, events: list[Event]) -> None:
+        schema = Op.SCHEMA
+        for event in [event for event in events if event.op is schema]:
+            if change := event.change:
+                self._announced -= {change.previous, (event.schema, event.table)}
+                if not change.dropped:
+                    self._announced.add((event.schema, event.table))
 
     def _set_stream(self, stream: _Stream | None) -> None:
         self._stream = stream
@@ -130,7 +141,7 @@ class Follower:
             raise NoTablesError("name the tables to load; for all, pass *subscriber.tables")
         for table in tables:
             # The stream would find this out too, but later, and it would end the whole run.
-            if not self._tables.is_tracking(table):
+            if not (self._tables.is_tracking(table) or TableName.parse(table) in self._announced):
                 raise InvalidConfigError(
                     f"cannot load {TableName.parse(table)}: it is not among subscriber.tables. "
                     "If it is new, call `await subscriber.verify_table(...)` first"

@@ -23,6 +23,7 @@ from ..postgres._source.outage import Outage
 from ..postgres._sql.names import TableName
 from ..postgres._sql.oneshot import fetch
 from ..postgres._wire.link import Link
+from ._sink import Outage as Wait
 
 if TYPE_CHECKING:
     from ..postgres import Subscriber
@@ -33,6 +34,13 @@ T = TypeVar("T")
 # link. So a standby takes over only once it has found the slot free for this many seconds.
 _FREE_FOR = 1.0
 _POLL = 0.1
+
+# Of the given transactions, those that have altered a table and have not ended.
+_STILL_COMMITTING = """
+SELECT pid FROM pg_locks
+WHERE transactionid = ANY ({}::xid[]) AND mode = 'ExclusiveLock' AND granted
+  AND pid IN (SELECT pid FROM pg_locks WHERE mode = 'AccessExclusiveLock' AND relation IS NOT NULL)
+"""
 
 _CLUSTER = """
 SELECT to_hex(system_identifier), (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
@@ -166,9 +174,20 @@ class Source:
             f"{asker}: the publication has no table {name}; it has {listed or 'none':.500}"
         )
 
-    async def catalog(self, oids: Collection[int], names: Collection[TableName] = ()) -> Catalog:
+    async def catalog(
+        self,
+        oids: Collection[int],
+        names: Collection[TableName] = (),
+        after: Collection[int | None] = (),
+    ) -> Catalog:
+        """Read these tables, once the transactions with the ids in `after` have become visible.
+
+        A commit is streamed before that, and long before if it waits for a synchronous standby.
+        """
+
         async def read(_: Outage) -> Catalog:
             async with ordinary_link(self._config.control) as link:
+                await _wait_until_visible(link, array(filter(None, after)))
                 return await self._read_catalog(link, oids, names)
 
         return await self._patiently(read)
@@ -180,6 +199,12 @@ class Source:
         rows = await fetch(link, _TABLES, self._config.publication, array(oids), listed)
         [(cluster, lsn)] = await query(link, _CLUSTER)
         return Catalog(cluster, lsn, {row[0]: _table(*row) for row in rows})
+
+
+async def _wait_until_visible(link: Link, xids: str) -> None:
+    wait = Wait("a migration's commit, before it can apply its masks")
+    while rows := await query(link, _STILL_COMMITTING, xids):
+        await wait.wait(Exception(f"process {rows[0][0]} may be waiting for a synchronous standby"))
 
 
 async def _try_lock(link: Link, lock: str) -> bool:

@@ -16,19 +16,23 @@ def locate(
 ) -> list[str]:
     """Return those of `names` that may be the column with this number.
 
-    `table` is `None` if it has been dropped. `aliases` are names that the column may have had.
+    `table` must be no older than the event, and is `None` if it has been dropped. `aliases` are
+    names that the column may have had.
     """
     today = table.columns if table else {}
     numbers = {name: each for each, name in today.items()}
     # Only columns with lower numbers can come before it, and those that still have their names do.
     earliest = sum(numbers.get(name, number) < number for name in names)
     places = names[min(earliest, number - 1) : number]
-    if today.get(number) in places:
-        return [today[number]]
-    # It has been renamed or dropped since, or the event is older than the column.
     unclaimed = [name for name in places if name not in numbers or name in aliases]
-    if len(known := [name for name in unclaimed if name in aliases and name not in numbers]) == 1:
-        return known
+    if (name_today := today.get(number)) in places:
+        # That is nearly always the column. But it may have taken the name of one that was dropped,
+        # as when `ssn_new` replaces `ssn`.
+        later = places[places.index(name_today) + 1 :]
+        return [
+            n for n in places if n == name_today or (n in unclaimed and n in (*later, *aliases))
+        ]
+    # It has been renamed or dropped since, or the event is older than the column.
     if unclaimed or table is None or number not in table.surely_sent:
         return unclaimed
     # An event that has a younger column has this one too, so that column has taken its old name.

@@ -68,6 +68,7 @@ class Masks:
         self._names_of: dict[int, set[TableName]] = {}
         self._pins: dict[_Pin, str] = {}  # Each with its label.
         self._last_called: dict[_Pin, str] = {}
+        self._earlier_labels: set[str] = set()  # Those that the last run stored.
         self._dropped_by: dict[_Pin, int] = {}  # An LSN that is later than the column's drop.
         # The tables and columns that events have shown. Holding a tuple keeps its `id` unique.
         self._shapes: dict[tuple[int, str, str, int], tuple[Column, ...]] = {}
@@ -117,22 +118,24 @@ class Masks:
             elif label == _present_label(pin, catalog):
                 continue
             self._pins.setdefault(pin, label)
+            self._earlier_labels.add(label)
         self._learn(catalog)
 
     async def prepare_for(self, events: Iterable[Event]) -> None:
         """Read the catalog again if an event shows that a table may have changed."""
-        new = {}
+        new, xids = {}, set()
         for event in events:
             shape = table_oid(event), event.schema, event.table, id(event.columns)
             if event.table and shape not in self._shapes:
                 new[shape] = event.columns
+                xids.add(event.xid)
         if not new:
             return
         for oid, schema, table, _ in new:
             if (name := TableName(schema, table)) in self._wanted:
                 self._names_of.setdefault(oid, set()).add(name)
         oids = {*self._names_of, *(pin.oid for pin in self._pins)}
-        self._learn(await self._source.catalog(oids, self._wanted))
+        self._learn(await self._source.catalog(oids, self._wanted, after=xids))
         self._shapes = (self._shapes if len(self._shapes) < _MOST_SHAPES else {}) | new
 
     def _learn(self, catalog: Catalog) -> None:
@@ -193,14 +196,15 @@ class Masks:
         key = {column.name for column in key_columns(event.columns)}
         wanted = {column for name in self._names_of.get(oid, ()) for column in self._wanted[name]}
         masked = set(wanted)
+        aliases = wanted | {name for name in names if _label(where, name) in self._earlier_labels}
         for pin in (pin for pin in self._pins if pin.oid == oid):
             last_called = {self._last_called[pin]} if pin in self._last_called else set()
-            found = locate(pin.number, names, table, wanted | last_called)
+            found = locate(pin.number, names, table, aliases | last_called)
             if len(found) > 1:
                 self._warn(
-                    f"the masked column of {where} has been renamed or dropped since some changes "
-                    f"were made. In those it may be any of {', '.join(found)}, so all that are "
-                    "not in the key are left out"
+                    f"{where} has been altered or dropped since some changes were made. In those "
+                    f"the masked column may be any of {', '.join(found)}, so all that are not in "
+                    "the key are left out"
                 )
                 found = [name for name in found if name not in key] or found
             masked.update(found, last_called - {*names})
