@@ -52,6 +52,7 @@ nav:
       - cdc/migrations.md
       - cdc/operating.md
       - mirror.md
+      - mirror-duckdb.md
       - relay.md
       - relay-kafka.md
       - relay-jetstream.md

@@ -5,9 +5,11 @@ Usage: python -m benchmarks.mirror [load] [backlog] [--rows N] [--transactions N
 Each side takes its turn in each round, with a new database in the target. A load is timed from
 the side's start until its table is whole, and a backlog until its last row can be read. Both
 servers have `fsync` on. The subscription keeps its default of committing asynchronously.
+DuckDB's copy is a new file, and its own reading of a CSV file of the same rows is timed beside it.
 """
 
 import argparse
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +18,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+import duckdb
 import psycopg
 import trio
 from psycopg.sql import Literal
@@ -47,7 +50,7 @@ DO $$ BEGIN FOR n IN 1..{{0}} LOOP
     COMMIT;
 END LOOP; END $$
 """
-TOTALS = "SELECT count(*), round(sum(score::numeric)) FROM public.people"
+TOTALS = "SELECT count(*), round(sum(score::numeric(18, 6))) FROM public.people"
 
 Side = Callable[[], float]
 
@@ -131,6 +134,32 @@ def into_postgres(work: Work) -> float:
         return time_mirror(work, opening, partial(run_sql, target))
 
 
+@contextmanager
+def new_duckdb() -> Iterator[tuple[duckdb.DuckDBPyConnection, str]]:
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(f"{folder}/copy.duckdb") as conn:
+        yield conn, folder
+
+
+def into_duckdb(work: Work) -> float:
+    with new_duckdb() as (conn, _):
+        opening = partial(gpool.mirror.open_duckdb, conn)
+        return time_mirror(work, opening, lambda sql: conn.execute(sql).fetchall())
+
+
+def duckdb_from_csv(work: Work) -> float:
+    seed = psycopg.conninfo.make_conninfo(work.source, dbname="seed")
+    with new_duckdb() as (conn, folder):
+        with psycopg.connect(seed) as source, open(f"{folder}/people.csv", "wb") as file:
+            with source.cursor().copy("COPY people TO STDOUT (FORMAT csv)") as rows:
+                file.writelines(rows)
+        conn.execute(f"CREATE SCHEMA public; USE public; {TABLE.replace(' PRIMARY KEY', '')}")
+        started = time.perf_counter()
+        conn.execute("COPY people FROM ? (FORMAT csv, HEADER false)", [file.name])
+        seconds = time.perf_counter() - started
+        assert conn.execute(TOTALS).fetchall() == run_sql(seed, TOTALS)
+    return work.rate(seconds)
+
+
 def compare(unit: str, sides: dict[str, Side], rounds: int) -> None:
     """Print each side's rate, and its ratio to the first side's."""
     rates: dict[str, list[float]] = {name: [] for name in sides}
@@ -167,7 +196,10 @@ def main() -> None:
             sides: dict[str, Side] = {
                 "`CREATE SUBSCRIPTION`": partial(native, work),
                 "A mirror into PostgreSQL": partial(into_postgres, work),
+                "A mirror into DuckDB": partial(into_duckdb, work),
             }
+            if is_load:
+                sides["DuckDB alone, from a CSV file"] = partial(duckdb_from_csv, work)
             compare("Rows" if is_load else "Transactions", sides, options.rounds)
 
 

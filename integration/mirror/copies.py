@@ -8,6 +8,7 @@ import gpool
 
 from ..cdc.sink import contents_of
 from ..support.servers import run_sql, temporary_database
+from .duckdb_copy import duckdb_copy
 
 
 class PostgresCopy:
@@ -46,7 +47,7 @@ def postgres_copy(cluster, _folder):
         yield PostgresCopy(conninfo)
 
 
-COPIES = {"postgres": postgres_copy}
+COPIES = {"postgres": postgres_copy, "duckdb": duckdb_copy}
 
 
 def published_contents(conninfo, publication="pub"):

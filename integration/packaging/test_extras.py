@@ -16,6 +16,10 @@ def run_example(environment, name):
     return environment.run("-W", "error", name)
 
 
+def use_duckdb(environment, request):
+    assert run_example(environment, "mirror_duckdb.py") == "paid: 25.00, differences: []\n"
+
+
 def use_mysql(environment, request):
     request.getfixturevalue("monkeypatch").setenv("MYSQL_URL", request.getfixturevalue("mysql_url"))
     printed = run_example(environment, "mysql_transfers.py")
@@ -38,6 +42,7 @@ def use_kafka(environment, request):
 
 # For each extra: a line that needs it, and a check that it works. A new extra fails until listed.
 USES = {
+    "duckdb": ("import gpool.mirror; gpool.mirror.open_duckdb('copy')", use_duckdb),
     "kafka": ("import gpool.relay; gpool.relay.open_kafka({})", use_kafka),
     "mysql": ("gpool.open_pool('mysql://127.0.0.1', vendor='mysql')", use_mysql),
     "nats": ("import gpool.relay; gpool.relay.open_jetstream([], stream='s')", use_nats),

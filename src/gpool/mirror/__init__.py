@@ -5,7 +5,7 @@ DuckDB comes with the extra "duckdb".
 
 from ._errors import DriftError, MirrorError, MirrorWarning
 from ._handle import Mirror
-from ._open import open_postgres
+from ._open import open_duckdb, open_postgres
 from ._run import run, start_over
 from ._statistics import MirrorStatistics, TableStatistics
 from ._target import Difference
@@ -18,6 +18,7 @@ __all__ = [
     "MirrorStatistics",
     "MirrorWarning",
     "TableStatistics",
+    "open_duckdb",
     "open_postgres",
     "run",
     "start_over",

@@ -98,7 +98,7 @@ class WholeRowFold:
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self._names = names
-        self._values_of = _values_getter(names)
+        self._values_of = values_getter(names)
         self._gained = Counter[Key]()
 
     def add(self, old: Row | None, new: Row | None, is_insert: bool) -> None:
@@ -117,7 +117,7 @@ class WholeRowFold:
 Fold = KeyedFold | WholeRowFold
 
 
-def _values_getter(names: tuple[str, ...]) -> Callable[[Row], Key]:
+def values_getter(names: tuple[str, ...]) -> Callable[[Row], Key]:
     if len(names) > 1:
         return itemgetter(*names)
     return lambda row: tuple(row[name] for name in names)

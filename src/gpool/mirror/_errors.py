@@ -11,5 +11,9 @@ class DriftError(MirrorError):
     """A change does not fit the copy's rows. The next run loads that table again."""
 
 
+class Conflict(MirrorError):
+    """Another transaction in the target was in the way. The run starts again by itself."""
+
+
 class MirrorWarning(UserWarning):
     """The copy is not quite what its source is, or keeps something that its source has lost."""

@@ -34,6 +34,9 @@ class Tables:
 
     async def begin(self) -> None:
         """Ask for the loads that an earlier run wanted, or never heard of."""
+        for entry in self._records:
+            if await self._writer.refit(entry.table) and entry.state is not State.FORGOTTEN:
+                await self.make_stale(entry)
         self.wanted |= {entry.oid for entry in self._records if entry.state is State.STALE}
         if self._records.checkpoint is not None and not self._source.has_schema_changes:
             published = await self._source.published()

@@ -110,6 +110,13 @@ class Writer(ABC):
     async def check(self, table: Table) -> None:
         """Raise `MirrorError` unless the table that is there holds every value of every field."""
 
+    async def refit(self, table: Table) -> bool:  # noqa: ASYNC910
+        """At the start of a run, alter a table to suit the target's options as they now are.
+
+        Return whether it has changed, and so must be loaded again.
+        """
+        return False
+
     @abstractmethod
     async def drop(self, table: Table) -> None:
         """Drop the table if it is there, but nothing of the user's that depends on it."""
@@ -119,7 +126,7 @@ class Writer(ABC):
         """Follow a migration: the name, then the columns, `change.fill` and the primary key.
 
         `change.previous` is the source's name, so use `old`. If the rows do not fit a new type or
-        key, they are stale: delete them all, and return `False`.
+        key, they are stale: delete them all. Return `False` if a load must follow.
         """
 
     # Rows.

@@ -10,11 +10,12 @@ from .. import CommitUnknownError
 from .._util.backoff import Backoff
 from ..cdc import SlotInUseError
 from ..postgres._source.connection import is_transient
+from ._errors import Conflict
 
 T = TypeVar("T")
 
 # A run that was cut off can keep the slot for a while, and a failover leaves a read-only server.
-_PASSING = (CommitUnknownError, SlotInUseError, ReadOnlySqlTransaction)
+_PASSING = (CommitUnknownError, Conflict, SlotInUseError, ReadOnlySqlTransaction)
 _LONGEST_PAUSE = 5.0
 
 
