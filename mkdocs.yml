@@ -69,6 +69,7 @@ nav:
   - Look-up:
       - cancellation.md
       - errors.md
+      - comparison.md
       - migrating.md
       - examples.md
       - reference.md
