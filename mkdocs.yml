@@ -50,7 +50,9 @@ nav:
       - cdc/loading.md
       - cdc/tables.md
       - cdc/migrations.md
+      - cdc/triggers.md
       - cdc/operating.md
+      - cdc/managed.md
       - mirror.md
       - mirror-duckdb.md
       - relay.md
