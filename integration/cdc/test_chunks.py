@@ -8,7 +8,7 @@ import trio
 from psycopg.conninfo import make_conninfo
 
 import gpool
-from gpool.cdc import Op, ServerConfigError
+from gpool.cdc import Op, PublicationWarning, ServerConfigError
 from gpool.postgres._catalog import publications, tables, unlocked
 from gpool.postgres._loading import chunk_reader, chunked_load
 from gpool.postgres._source.connection import ordinary_link
@@ -152,6 +152,30 @@ async def test_a_mass_change_of_keys_starts_the_table_over(source, monkeypatch):
         await copy.follow(stream)
     copy.check(source, "items")
     assert copy.counts[Op.SNAPSHOT, "items"] == 2
+
+
+async def test_rows_that_come_without_events_start_the_table_over(source):
+    source.sql("""
+        CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id);
+        CREATE TABLE high PARTITION OF t FOR VALUES FROM (1) TO (99);
+        CREATE TABLE low (id int PRIMARY KEY);
+        INSERT INTO low VALUES (0); INSERT INTO t SELECT generate_series(1, 50)""")
+    copy = Copy()
+    async with source.stream(tables=["t"], chunk_size=5, buffer=1, **FIRST) as stream:
+        await copy.follow(stream, is_read("t"))
+        source.sql("ALTER TABLE t ATTACH PARTITION low FOR VALUES FROM (0) TO (1)")
+        await copy.follow(stream)
+    copy.check(source, "t")
+
+
+async def test_a_table_that_is_unpublished_during_its_load_gets_a_warning(source):
+    source.insert(1, 50)
+    source.sql("CREATE PUBLICATION pub FOR TABLE items")
+    async with source.stream(create_publication=False, chunk_size=5, buffer=1, **FIRST) as stream:
+        await take_until(stream, is_read("items"))
+        source.sql("ALTER PUBLICATION pub DROP TABLE items")
+        with pytest.warns(PublicationWarning, match="only a part of its rows"):
+            await take_until(stream, is_load_end)
 
 
 async def test_a_chunk_is_bounded_in_bytes(source, monkeypatch):

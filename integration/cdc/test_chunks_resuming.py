@@ -2,13 +2,16 @@
 
 import random
 import sys
+from functools import partial
 
 import pytest
 import trio
 
 from gpool.cdc import Op, ServerConfigError
+from gpool.postgres._loading import loader
 from gpool.postgres._loading.watermark import Bookmark, Watermark
 
+from ..support.servers import run_sql
 from ..support.waiting import until
 from .chunks import BUSY, FIRST, Copy, churning, is_read
 from .helpers import ids, is_load_end, span, take, take_until
@@ -237,3 +240,32 @@ async def test_a_load_goes_on_after_a_failover(pair):
         events += await copy.follow(stream)
     copy.check(source, "items")
     assert sorted(ids(event for event in events if event.op is Op.READ)) == span(0, 199)
+
+
+@pytest.mark.postgres(16)
+async def test_a_first_load_on_a_standby_has_no_slot_until_its_watermark_is_there(
+    pair, monkeypatch
+):
+    source, _, standby = pair
+    await replayed(source, standby)
+    write_watermark, written = loader.write_watermark, trio.Event()
+
+    async def write_unseen(*args):
+        run_sql(standby.conninfo, "SELECT pg_wal_replay_pause()")
+        state = "SELECT pg_get_wal_replay_pause_state()"
+        await until(lambda: run_sql(standby.conninfo, state) == [("paused",)])
+        lsn = await write_watermark(*args)
+        written.set()
+        return lsn
+
+    monkeypatch.setattr(loader, "write_watermark", write_unseen)
+    options = {"control_conninfo": source.dsn, "create_publication": False, **FIRST}
+    kept = "SELECT 1 FROM pg_replication_slots WHERE NOT temporary"
+    polling = "SELECT 1 FROM pg_stat_activity WHERE backend_type = 'walsender' AND query ~ 'replay'"
+    async with nudging(source), trio.open_nursery() as nursery:
+        nursery.start_soon(partial(source.prepare, dsn=standby.conninfo, **options))
+        await written.wait()
+        await until(lambda: run_sql(standby.conninfo, polling))
+        assert not run_sql(standby.conninfo, kept)
+        run_sql(standby.conninfo, "SELECT pg_wal_replay_resume()")
+    assert run_sql(standby.conninfo, kept)

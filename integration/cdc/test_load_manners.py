@@ -144,6 +144,7 @@ chunk_reader.take_lines = snapshot.take_lines = freeze_once
 
 async def main(dsn, slot, kind):
     options = dict(slot_name=slot, publication_name="pub", schema_changes=kind == "whole")
+    options["reconnect_timeout"] = 60 if kind == "whole" else 0  # A chunk cut short is no outage.
     async with gpool.open_subscriber(dsn, **options) as subscriber:
         async with subscriber.subscribe(snapshot=True, incremental=kind == "chunks") as stream:
             async for event in stream:

@@ -52,6 +52,14 @@ FROM (SELECT) one LEFT JOIN pg_publication_rel r ON (r.prpubid, r.prrelid) = (p.
 """
 _TERMS_OF_14 = "SELECT ''::text AS filter_tree"
 
+# The table's partitions, and its entry in the publication, which is new each time it is added.
+_MEMBERSHIP = """(
+WITH RECURSIVE tree(oid) AS (
+  SELECT c.oid UNION ALL SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
+  WHERE c.relkind = 'p')
+SELECT md5(concat(array_agg(oid ORDER BY oid),
+  (SELECT oid FROM pg_publication_rel WHERE (prpubid, prrelid) = (p.oid, c.oid)))) FROM tree)"""
+
 
 @dataclass(frozen=True)
 class Description:
@@ -91,23 +99,27 @@ async def describe(
     return [tables.table_in(row, storage=()) for row in rows]
 
 
-def describing(link: Link, publication: str) -> str:
-    """Return a statement that describes the table whose OID is `$1`, for `description_in`."""
+def describing(link: Link, publication: str, *, with_membership: bool) -> str:
+    """Return a statement that describes the table whose OID is `$1`, for `description_in`.
+
+    `with_membership` makes the layout change whenever rows may have come or gone without events.
+    """
     fields, source = _fields_and_source(link, publication)
     # A load must hear of every change, or it could not keep a chunk up to date.
     hears_all = "p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate"
+    membership = _MEMBERSHIP if with_membership else "''"
     return (
-        f"SELECT {fields}, CASE WHEN {hears_all} THEN {KEY} END, t.filter_tree "
+        f"SELECT {fields}, CASE WHEN {hears_all} THEN {KEY} END, t.filter_tree, {membership} "
         f"{source} AND c.oid = $1"
     )
 
 
 def description_in(rows: list[tuple[Any, ...]]) -> Description | None:
     """Return `None` if the table is not published."""
-    for *fields, described_key, filter_tree in rows:
+    for *fields, described_key, filter_tree, membership in rows:
         table = tables.table_in(fields, storage=())
         key = described_key and TableKey.of(described_key)
         if not key or not {each.number for each in key.columns} <= set(table.column_numbers):
             return Description(table, None, "")
-        return Description(table, key, key.layout(filter_tree or ""))
+        return Description(table, key, key.layout(f"{filter_tree or ''} {membership}"))
     return None

@@ -36,7 +36,7 @@ from .._source.outage import Outage
 from .._tracking.tracker import EVERY_TABLE
 from .._tracking.tracking import Shapes, Tracking
 from .chunk import Chunk
-from .chunk_reader import ChunkReader, Patience, open_reader, write_watermark
+from .chunk_reader import ChunkReader, Patience, ReadBrokeOff, open_reader, write_watermark
 from .ledger import Ledger
 from .progress import Progress, Reading, Wait
 from .rows import RowEvents
@@ -122,6 +122,8 @@ class ChunkLoader:
     async def _wait_to_retry(self, error: Exception) -> None:
         if not is_transient(error):
             raise error
+        if isinstance(error, ReadBrokeOff) and not self._patience.is_exhausted:
+            return  # That is no outage. If there is one, connecting again will show it.
         self._progress.wait = Wait(f"a connection, after this error: {error}")
         if not await self._outage.wait_to_retry():
             raise ConnectError(
@@ -208,6 +210,10 @@ class ChunkLoader:
                 self._sent = sent = _Sent(step, content, visit, shapes)
                 with reader.stream.expecting_answers():
                     await write_watermark(reader.primary, content)
+                with trio.move_on_after(1):
+                    await sent.arrived.wait()
+                if not sent.arrived.is_set() and not self._buffer.full:
+                    self._progress.wait = Wait("the stream to catch up")
                 await sent.arrived.wait()
                 self._outage.end()
         except _Later:
@@ -275,6 +281,8 @@ class ChunkLoader:
         if (table := visit.description) is None:
             if self._tracking is None:  # Otherwise an event says that the table has gone.
                 self._ledger.require([step.oid])
+                if visit.load.chunks is not None:
+                    self._progress.warn_of_lapse(step.oid)
             step.kind, step.edits = Kind.LAPSE, None
             return
         self._progress.learn_name(step.oid, table.table.name)

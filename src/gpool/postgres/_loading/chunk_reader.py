@@ -7,7 +7,7 @@ connection runs a *guard* beside each read, which ends the reading session if it
 """
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import trio
@@ -19,6 +19,7 @@ from .._catalog.queries import literal, query
 from .._catalog.unlocked import Description
 from .._pgoutput.decoder import PREFIX
 from .._source.connection import ReplicationConnection, ordinary_link
+from .._source.history import History
 from .._source.options import Config
 from .._wire.link import IDLE, Link, check
 from .rows import take_lines
@@ -65,6 +66,10 @@ FROM pg_proc WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'byt
 """
 
 
+class ReadBrokeOff(errors.OperationalError):
+    """The reading session has ended, perhaps by its guard's doing."""
+
+
 @dataclass(frozen=True)
 class Read:
     lines: list[bytes]
@@ -78,9 +83,13 @@ class Read:
         return max(1, CHUNK_BYTES * 3 // 4 * len(self.lines) // self.size)
 
 
-async def require_watermarks(control: Link, database: int) -> None:
+async def require_watermarks(control: Link, source: History) -> None:
     [(is_standby, role, function, may_emit, found)] = await query(control, _MAY_EMIT)
-    if is_standby or found != database:
+    is_elsewhere = found != source.database
+    with suppress(errors.InsufficientPrivilege):
+        [(system_id,)] = await query(control, "SELECT system_identifier FROM pg_control_system()")
+        is_elsewhere |= system_id % 2**64 != source.system_id
+    if is_standby or is_elsewhere:
         raise ServerConfigError(
             "incremental=True writes messages into the log, and only this database's primary "
             "can: point control_conninfo at it"
@@ -105,6 +114,10 @@ class Patience:
     def __init__(self) -> None:
         self.factor = 1
 
+    @property
+    def is_exhausted(self) -> bool:
+        return self.factor == 64
+
     def read_failed(self) -> None:
         self.factor = min(self.factor * 2, 64)
 
@@ -123,7 +136,10 @@ async def open_reader(
         link = primary = await stack.enter_async_context(stream.pinned_link())
         if stream.history.is_standby or config.control is not config.source:
             primary = await stack.enter_async_context(ordinary_link(config.control))
-        describing = unlocked.describing(link, config.publication)
+        # Schema tracking knows better which of those changes call for a new load.
+        describing = unlocked.describing(
+            link, config.publication, with_membership=not config.schema_changes
+        )
         with stream.expecting_answers():
             await query(link, f"{_SETTINGS} PREPARE description(oid) AS {describing}")
         yield ChunkReader(stream, link, guard, primary, patience)
@@ -203,7 +219,9 @@ class ChunkReader:
             raise
         except (errors.OperationalError, errors.IdleInTransactionSessionTimeout) as error:
             self.patience.read_failed()
-            raise errors.OperationalError(f"the read of a chunk broke off: {error}") from error
+            raise ReadBrokeOff(
+                f"the read of a chunk broke off, as it does if the program blocks: {error}"
+            ) from error
         self.patience.read_took(trio.current_time() - started)
         return read
 

@@ -35,6 +35,7 @@ class ChunkedLoad:
         self.bookmark = bookmark
         self.missing: dict[Key, Missing] = {}
         """Oldest first."""
+        self._known: set[Key] = set()  # Missing keys whose rows may be here.
         self.is_spoilt = False
         """Whether track has been lost of the missing rows, so that the load must start over."""
         self.has_all_ranges = False
@@ -116,6 +117,8 @@ class ChunkedLoad:
         if was is None and is_whole:
             return  # Only an insert that a row filter has made of an update can lack values.
         self.missing[now] = Missing(lsn, row if is_whole else None)
+        if is_whole:
+            self._known.add(now)
         self._count(size_of(event))
         if len(self.missing) > _MOST_MISSING:
             self._spoil()
@@ -127,8 +130,12 @@ class ChunkedLoad:
 
     def _forget_rows(self) -> None:
         self._size = 0
-        for missing in self.missing.values():
+        for _, missing in self._take_known():
             missing.row = None
+
+    def _take_known(self) -> list[tuple[Key, Missing]]:
+        keys, self._known = self._known, set()
+        return [(key, self.missing[key]) for key in keys if key in self.missing]
 
     def _spoil(self) -> None:
         self.is_spoilt = True
@@ -162,13 +169,15 @@ class ChunkedLoad:
 
         `asked` has the keys that were read by name, and for which the read was complete.
         """
-        for key in chunk.find(self.missing):
-            del self.missing[key]
-        for key, missing in list(self.missing.items()):
-            if missing.row is not None and missing.row.keys() == set(chunk.names):
-                chunk.add(missing.row)
-            elif asked.get(key) is not missing:
-                missing.row = None
-                continue
-            del self.missing[key]
+        is_few = len(self.missing) < len(chunk.lines)
+        for key in chunk.find(self.missing) if is_few else map(chunk.key_of, chunk.lines):
+            self.missing.pop(key, None)
+        for key, missing in self._take_known():
+            row, missing.row = missing.row, None
+            if row is not None and row.keys() == set(chunk.names):
+                chunk.add(row)
+                del self.missing[key]
+        for key, missing in asked.items():
+            if self.missing.get(key) is missing:  # The row is gone.
+                del self.missing[key]
         self.bookmark, self.has_all_ranges, self._size = bookmark, bookmark.is_at_end, 0

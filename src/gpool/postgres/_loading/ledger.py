@@ -70,6 +70,7 @@ class Ledger:
         self._handed_over: int | None = None
         self._expected: bytes | None = None
         self._watermarks = 0
+        self._last_migration = 0, -1  # Its transaction and its commit.
         self._settled = -1  # The version at which the hold was last worked out.
         self._link_start = self._consumer_at = self._log_end = 0
 
@@ -132,6 +133,8 @@ class Ledger:
     def owe(self, oid: int, lsn: int) -> None:
         lsn = max(lsn, self._link_start)
         self._entry(oid).owe(lsn, lsn)
+        if self._last_migration[1] == lsn:
+            self.note_migration(*self._last_migration)
         self._replay(lsn)
 
     def forget(self, oid: int) -> None:
@@ -146,8 +149,9 @@ class Ledger:
         self.stragglers = self.stragglers[0] if self.stragglers else lsn, lsn
         self._replay(lsn)
 
-    def note_migration(self, xid: int) -> None:
-        if self._incremental:
+    def note_migration(self, xid: int, lsn: int) -> None:
+        self._last_migration = xid, lsn
+        if self._incremental and self.tables:
             self.migration_xids.add(xid)
 
     def keep_unseen(self, unseen: Callable[[Iterable[int]], set[int]]) -> None:
@@ -318,9 +322,11 @@ class Ledger:
     def begun(self, oid: int, lsn: int) -> None:
         """Note that a load by one snapshot is about to begin a table, with the stream at `lsn`."""
         self._entry(oid).unfinished = self.is_broken = self.is_awaited = True
-        if self._incremental or self._hold.names(oid):
-            return
-        if requested := {each for each, load in self.tables.items() if load.requested}:
+        if self._incremental:
+            self.tables[oid].requested = False  # A request from now on is for another load.
+        elif not self._hold.names(oid) and (
+            requested := {each for each, load in self.tables.items() if load.requested}
+        ):
             self._hold.name(requested, lsn)
 
     def completed(self, oids: Iterable[int], asked_at: int) -> None:
@@ -330,7 +336,9 @@ class Ledger:
         the transactions that are open, so no straggler of an earlier commit is left.
         """
         for oid in oids:
-            self.remove(oid)
+            load = self.tables.pop(oid, None)
+            if self._incremental and load is not None and load.unfinished and load.requested:
+                self._entry(oid).request()
         self.stragglers_ended(asked_at)
         self.is_broken, self._handed_over = False, None
         if self._incremental:

@@ -23,7 +23,7 @@ from ...cdc import Event, Op
 from ...cdc._buffer import MAX_BYTES, EventBuffer
 from ...cdc._checkpoint import Hold
 from ...cdc._event import Subject, end_transaction, new_event, new_mark
-from .._catalog import publications, slots
+from .._catalog import activity, publications, slots
 from .._catalog.tables import PublishedTable
 from .._source.connection import CLEANUP_TIMEOUT, ReplicationConnection, close, ordinary_link
 from .._source.options import Config, Request
@@ -131,6 +131,10 @@ class Loader:
         async with ordinary_link(config.control) as control:
             with connection.expecting_answers():
                 planned_at = await write_watermark(control, plan)
+                written = await activity.log_end(control)
+        # A later run heeds only the watermarks that its server has when it connects.
+        while connection.history.is_standby and await activity.log_end(snapshot.link) < written:
+            await self._backoff.sleep()
         start = snapshot.lsn
         if not config.schema_changes:
             # The changes before the watermark are of no use. Migrations among them would be.

@@ -9,6 +9,7 @@ import trio
 
 from ..._api.instrument import LoadFinished, LoadStarted
 from ..._util.observers import Observers
+from ...cdc import PublicationWarning
 from .._catalog.publications import Published
 from .._sql.names import TableName
 
@@ -69,6 +70,13 @@ class Progress:
 
     def name_of(self, oid: int) -> str:
         return str(self._names.get(oid) or f"the table with OID {oid}")
+
+    def warn_of_lapse(self, oid: int) -> None:
+        message = (
+            f"{self.name_of(oid)} has left the publication in the middle of its load, so you have "
+            "only a part of its rows, and no LOADED will come"
+        )
+        self._observers.warn(PublicationWarning(message))
 
     def waiting(self, wanted: Iterable[int], published: Published) -> set[str]:
         """Name the tables that are wanted and are not being read."""

@@ -89,8 +89,12 @@ class Schedule:
             return min(begun, key=lambda oid: self.visit(oid).estimate or 0)
         # The ledger is in order of arrival. Later tables that have had no turn yet are left out,
         # so that few are half read at once.
-        under_way = [begun[0], *(oid for oid in begun if self.visit(oid).last_turn)]
+        under_way = [begun[0], *(oid for oid in begun if self._is_half_read(oid))]
         return min(under_way, key=lambda oid: self.visit(oid).last_turn)
+
+    def _is_half_read(self, oid: int) -> bool:
+        chunks = self._ledger.tables[oid].chunks
+        return bool(self.visit(oid).last_turn or (chunks and chunks.missing))
 
     def note_turn(self, kind: Kind, oid: int) -> None:
         if kind is Kind.CHUNK:

@@ -104,7 +104,7 @@ class Follower:
         if not self._has_started:
             async with ordinary_link(config.control) as link:
                 if self._parts.request.incremental:
-                    await require_watermarks(link, connection.history.database)
+                    await require_watermarks(link, connection.history)
                 problems = await identity.find_problems(link, config.publication)
                 await self._parts.lookups.read(link)
             problems.refuse_wrong_events()

@@ -42,7 +42,7 @@ class Debts(Screen, Protocol):
 
     def expect_stragglers(self, lsn: int) -> None: ...
 
-    def note_migration(self, xid: int) -> None: ...
+    def note_migration(self, xid: int, lsn: int) -> None: ...
 
 
 class Tracker(Sequencer):
@@ -133,7 +133,7 @@ class Tracker(Sequencer):
                 self._on_change()
             return None
         self._on_change()
-        self._ledger.note_migration(self._origin[0] or 0)
+        self._ledger.note_migration(self._origin[0] or 0, lsn)
         if "table" in fields:
             self._tracking.met_announcement(lsn)
             return self._announced(Announcement(fields, self._publication), lsn)
