@@ -28,12 +28,13 @@ async def test_a_long_turn_of_the_loop_does_not_make_a_connection_look_slow(sing
     open_gate = gate()
     async with together(single, (GATED, 1), (GATED, 2)):
         await until(lambda: at_the_gate(admin))
+        single.resize(max_conns=2, min_conns=2)
+        await until(lambda: single.statistics().idle_connections)
         open_gate()
         # No reader can run while this task keeps the loop, though the answers come meanwhile.
         long_after = time.monotonic() + 0.3
         while backends(admin, "state <> 'idle'") or time.monotonic() < long_after:
             pass
-        single.resize(max_conns=2)
         before = single.statistics().acquire_count
         assert await single.multiplexed.fetchval(ECHO, 3) == 3
         assert single.statistics().acquire_count == before
