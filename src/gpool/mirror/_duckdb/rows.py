@@ -64,8 +64,10 @@ class Rows:
             changes = changes.paired(table.primary_key)
         key, written = changes.key, shape.written
         whole, partial = list(changes.inserted), defaultdict(list)
+        # In a staging table, an update of a row that has yet to be loaded must do nothing.
+        needs_old_row = table.is_staging or bool(shape.extra)
         for old, row in changes.updated:
-            if shape.extra or len(row) < len(table.fields):
+            if needs_old_row or len(row) < len(table.fields):
                 partial[tuple(name for name in written if name in row)].append((old, row))
             else:
                 whole.append(row)

@@ -80,7 +80,10 @@ class TypeChoices:
     def __init__(self, types: Types | None) -> None:
         if not isinstance(types, Mapping | None):
             raise InvalidConfigError(f"types must be a mapping, as in {_FORM}, not {types!r:.80}")
-        given = {_read_key(key): _read_type(key, type_) for key, type_ in (types or {}).items()}
+        given = {}
+        if types:
+            with duckdb.connect(config={"autoinstall_known_extensions": False}) as parser:
+                given = {_read_key(key): _read_type(parser, key, types[key]) for key in types}
         self._by_column = {key: type_ for key, type_ in given.items() if len(key) > 1}
         self._by_type = {_spelling(".".join(key)): type_ for key, type_ in given.items()}
 
@@ -139,13 +142,12 @@ def _read_key(key: object) -> tuple[str, ...]:
     return tuple(bare.rstrip() or part.replace('""', '"') for part, bare in re.findall(_PART, key))
 
 
-def _read_type(key: object, type_: object) -> str:
+def _read_type(parser: duckdb.DuckDBPyConnection, key: object, type_: object) -> str:
     """Return DuckDB's own spelling, so that only a type can ever be put into SQL."""
     if not isinstance(type_, str | duckdb.sqltypes.DuckDBPyType):
         raise InvalidConfigError(f"types[{key!r}] must be a type's name, as in {_FORM}")
     try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as parser:
-            return str(parser.sqltype(str(type_)))
+        return str(parser.sqltype(str(type_)))
     except duckdb.Error:
         raise InvalidConfigError(
             f"types[{key!r}] is {type_!r}, which is no type of DuckDB's"
