@@ -23,6 +23,8 @@ from .shapes import PLACEHOLDER, Shape, without_enum
 from .types import TEXT, labels_of
 
 _KEPT = "temp.gpool_kept"
+_KEYS_IN_A_SLICE = 500_000
+_MOST_SLICES = 16  # Each reads all the keys once.
 
 # Each row counts for the source or against it. What is left under a key is wrong in the copy.
 # Sums over buckets of keys come first, so only the rows of a bucket that differs are held.
@@ -155,12 +157,17 @@ class Rows:
             self._insert(staging, from_copy(staging, text))
 
     def settle(self, staging: Shape, key: Sequence[str]) -> None:
-        """Leave only the last row under each key."""
-        if keys := ", ".join(_identity(staging, name, staging.column(name)) for name in key):
+        """Leave only the last row under each key. A slice of the keys at a time saves memory."""
+        if not key:
+            return
+        keys = ", ".join(_identity(staging, name, staging.column(name)) for name in key)
+        [(count,)] = self._session.fetch(f"SELECT count(*) FROM {staging.name}")
+        slices = min(count // _KEYS_IN_A_SLICE + 1, _MOST_SLICES)
+        for number in range(slices):
             self._session.execute(
                 f"DELETE FROM {staging.name} WHERE rowid IN (SELECT rowid FROM {staging.name} "
                 f"WHERE hash({keys}) IN (SELECT hash({keys}) AS h FROM {staging.name} "
-                "GROUP BY h HAVING count(*) > 1) "
+                f"WHERE h % {slices} = {number} GROUP BY h HAVING count(*) > 1) "
                 f"QUALIFY row_number() OVER (PARTITION BY {keys} ORDER BY rowid DESC) > 1)"
             )
 
