@@ -292,6 +292,16 @@ async def test_a_commit_whose_answer_is_lost_is_not_repeated(source, copy):
     assert_equal(source, copy)
 
 
+async def test_a_first_load_of_many_tables_does_not_lock_them_all_at_once(source, copy):
+    names = [f"t{number}" for number in range(120)]
+    source.sql("".join(f"CREATE TABLE {name} (id int PRIMARY KEY);" for name in names))
+    made = "SELECT FROM pg_tables WHERE schemaname = 'public'"
+    async with mirroring(source, copy, wait=False, tables=names) as mirror:
+        await until(lambda: mirror.statistics().commits and len(copy.sql(made)) == len(names), 60)
+    together = "SELECT count(*) FROM pg_class WHERE relname ~ '^t[0-9]+$' GROUP BY xmin::text"
+    assert max(copy.sql(together)) <= (50,)
+
+
 async def test_the_source_is_never_adopted_but_can_have_a_copy_in_another_schema(source):
     itself = PostgresCopy(source.dsn)
     assert "source's own database" in await refusal(source, itself)

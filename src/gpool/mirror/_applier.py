@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from ..cdc import Event, Op
-from ..cdc._event import RawRows, load_withheld, subject_of
+from ..cdc._event import RawRows, load_withheld, rows_of, subject_of
 from ..cdc._stream import BufferedStream
 from ._changes import Changes, Fold, KeyedFold, Row, WholeRowFold
 from ._checks import Checks
@@ -26,6 +26,9 @@ from ._tables import Tables
 from ._target import Difference, Drift, Writer
 
 _ROW_OPS = frozenset([Op.INSERT, Op.UPDATE, Op.DELETE])
+# Other events than these may each create or drop a table, and a transaction has room for only so
+# many locks. So where it can, the mirror commits after this many.
+_MOST_OTHERS = 50
 
 
 class _Route(NamedTuple):
@@ -76,8 +79,28 @@ class Applier:
 
     async def apply(self, events: list[Event]) -> None:
         """Commit every source transaction that ends among `events`, and begin the next."""
+        start = others = 0
+        for end, event in enumerate(events, 1):
+            others += event.op not in _ROW_OPS
+            if others >= _MOST_OTHERS and self._can_commit_after(event):
+                await self._apply_group(events[start:end])
+                start, others = end, 0
+        if start < len(events) or not events:
+            await self._apply_group(events[start:])
+
+    def _can_commit_after(self, event: Event) -> bool:
+        """A load by one snapshot is one transaction of the stream, but none of the source's.
+
+        It must not be one of the target's. If both are in one cluster, a second try at the load
+        would wait for that transaction to end. Nor need a first load's list of tables be one.
+        """
+        is_load = event.op in (Op.SNAPSHOT, Op.READ) and not event.load_key
+        is_list = event.op is Op.SCHEMA and event.xid is None and not self._has_slot
+        return event.ends_transaction or is_load or is_list
+
+    async def _apply_group(self, events: list[Event]) -> None:
         cut = len(events)
-        while cut and not _can_commit_after(events[cut - 1]):
+        while cut and not self._can_commit_after(events[cut - 1]):
             cut -= 1
         # With no events, a commit is how an idle mirror learns that it has lost its target.
         if cut or not (events or self._held):
@@ -124,7 +147,7 @@ class Applier:
                 await self._apply_other(event)
                 continue
             # These are read without the copies that `before` and `after` would make.
-            subject, old, new = subject_of(event), event._old, event._new
+            subject, (old, new) = subject_of(event), rows_of(event)
             _, _, width, adders = routes.get(id(subject)) or await self._route(event, subject)
             if op is insert and len(new) < width:  # type: ignore[arg-type]
                 await self._insert_part(event, subject)
@@ -243,13 +266,3 @@ class Applier:
 
 def _takes_changes(entry: Entry) -> bool:
     return entry.state is State.LIVE or entry.is_checking
-
-
-def _can_commit_after(event: Event) -> bool:
-    """A load by one snapshot is one transaction of the stream, but none of the source's.
-
-    It must not be one of the target's. If both are in one cluster, a second try at the load would
-    wait for that transaction to end.
-    """
-    is_load = event.op in (Op.SNAPSHOT, Op.READ)
-    return event.ends_transaction or (is_load and not event.load_key)

@@ -171,10 +171,11 @@ class Definitions:
     async def _retype_and_rekey(self, before: Shape, new: Table, change: SchemaChange) -> None:
         shape, old_key = await self._shape(new), before.primary_key
         gone, renamed = change.dropped_columns, change.renamed_columns
-        was = {
+        was = {  # The source's old key, by its new names. A dropped column matches none.
             renamed.get(name, name) if name not in gone else "" for name in before.table.primary_key
         }
         key, is_own = shape.primary_key, old_key is not None and old_key.is_own
+        # The mirror keeps its own key like the source's. A user's goes only when the source's does.
         rekeys = was != set(new.primary_key) or is_own
         if key is not None:
             fits = not key.is_own or key.is_immediate != new.key_is_deferrable

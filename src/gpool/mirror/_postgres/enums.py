@@ -20,7 +20,7 @@ from .._records import VERSION, parse
 from .._source import Source
 from .._table import ValueType
 from .._tables import warn
-from .session import RECORDS, STORE, Session, literal
+from .session import READ_RECORDS, STORE, Session, literal
 
 _SOURCE_LABELS = """
 SELECT enumtypid::int8, oid::text, enumlabel::text FROM pg_catalog.pg_enum
@@ -48,8 +48,7 @@ class Enums:
         self._lock = trio.Lock()
 
     async def load(self) -> None:
-        sql = f"SELECT value FROM {RECORDS} WHERE starts_with(key, $1)"
-        for (text,) in await self._session.pool.fetch(sql, self._prefix):
+        for _, text in await self._session.pool.fetch(READ_RECORDS, self._prefix):
             record = parse(text)
             self._known[record["oid"], record["type"]] = record["labels"]
 

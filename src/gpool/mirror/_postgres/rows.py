@@ -15,7 +15,7 @@ from . import statements
 from .definitions import Definitions
 from .enums import Enums
 from .session import Session, listed, own_name
-from .shapes import Index, Shape
+from .shapes import Index, Shape, read_shape
 
 _HASHABLE = {
     *("bool", "bpchar", "bytea", "date", "float4", "float8", "inet", "int2", "int4", "int8"),
@@ -77,12 +77,14 @@ class Rows:
         elif changes.deleted:
             await self._run(shape, "delete", statements.delete(shape, changes.key, changes.deleted))
         if changes.updated:
-            update = partial(statements.update, shape, changes.key, changes.updated)
+            update, rest = statements.update, (changes.key, changes.updated)
             try:
                 async with self._session.savepoint():
-                    await self._run(shape, "update", update(by_moving=False))
+                    await self._run(shape, "update", update(shape, *rest, by_moving=False))
             except (errors.UniqueViolation, errors.ExclusionViolation):
-                await self._run(shape, "update", update(by_moving=True))
+                # Read afresh, since a column that the user has added must move with its row.
+                fresh = await read_shape(self._session, shape.table) or shape
+                await self._run(shape, "update", update(fresh, *rest, by_moving=True))
         if changes.inserted:
             await self._run(shape, "insert", statements.insert(shape, changes.inserted))
 

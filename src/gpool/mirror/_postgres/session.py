@@ -14,6 +14,11 @@ from .._table import OWN_SCHEMA, Table
 from .._waiting import is_passing
 
 RECORDS = f"{OWN_SCHEMA}.records"
+CREATE_RECORDS = f"""
+CREATE TABLE IF NOT EXISTS {RECORDS} (key text COLLATE "C" PRIMARY KEY, value text NOT NULL)
+"""
+# Keys are ASCII, so those with a prefix are a range of the index.
+READ_RECORDS = f"SELECT key, value FROM {RECORDS} WHERE key >= $1 AND key < $1 || chr(127)"
 STORE = f"""
 WITH given AS (SELECT * FROM unnest($1::text[], $2::text[]) given(key, value)),
 gone AS (DELETE FROM {RECORDS} WHERE key IN (SELECT key FROM given WHERE value IS NULL))

@@ -21,7 +21,7 @@ from .definitions import Definitions
 from .enums import Enums
 from .rows import Rows
 from .sequences import copy_sequences
-from .session import RECORDS, Session, explaining, quoted
+from .session import CREATE_RECORDS, READ_RECORDS, Session, explaining, quoted
 from .shapes import Shape, read_shape
 from .takeover import take_over
 
@@ -53,9 +53,6 @@ SELECT set_config(name, CASE name WHEN 'synchronous_commit' THEN 'local' ELSE '0
 FROM pg_settings WHERE (name, setting) = ('synchronous_commit', 'off')
   OR name IN ('idle_session_timeout', 'transaction_timeout')
 """
-_CREATE_RECORDS = (
-    f"CREATE TABLE IF NOT EXISTS {RECORDS} (key text PRIMARY KEY, value text NOT NULL)"
-)
 _WHERE = "SELECT extract(epoch FROM pg_postmaster_start_time())::text, current_database()::text"
 _MONEY = "SELECT (-1234.5)::numeric::money::text, current_setting('lc_monetary')"
 # Foreign keys are triggers too. So is a deferrable unique constraint, which does no harm.
@@ -150,12 +147,11 @@ class PostgresWriter(Writer):
         with explaining(f"keep the mirror's records in the schema {OWN_SCHEMA}"):
             await self._session.ensure_schema(OWN_SCHEMA)
             async with self._session.aside() as tx:
-                await tx.execute(_CREATE_RECORDS)
+                await tx.execute(CREATE_RECORDS)
             await self._enums.load()
 
     async def records(self, prefix: str) -> dict[str, str]:
-        sql = f"SELECT key, value FROM {RECORDS} WHERE starts_with(key, $1)"
-        return {row[0]: row[1] for row in await self._session.fetch(sql, prefix)}
+        return {row[0]: row[1] for row in await self._session.fetch(READ_RECORDS, prefix)}
 
     async def commit(self, records: Mapping[str, str | None]) -> None:
         self._known_quiet.clear()
