@@ -10,6 +10,7 @@ from gpool.cdc import SubscriberClosedError
 from gpool.mirror import Difference, DriftError
 
 from ..cdc.helpers import writing
+from ..support.waiting import until
 from .helpers import assert_equal, catch_up, mirroring, refusal, states
 
 LONG = "(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 300) g)"
@@ -98,8 +99,9 @@ async def test_a_large_transaction_is_atomic_even_if_the_run_ends_inside_it(sour
     async with mirroring(source, copy) as mirror:
         source.insert(1)
         source.insert(2, 40_000)
-        while mirror.statistics().lag == 0:
-            await trio.sleep(0.001)
+        # By then a batch from inside it is done, and the slot must not have moved for that.
+        await until(lambda: mirror._follower.statistics().delivered_events > 15_000)
+        assert mirror.statistics().lag > 0
     seen = set()
     async with mirroring(source, copy, wait=False):
         while 40_000 not in seen:
