@@ -43,7 +43,7 @@ nav:
       - recipes.md
       - databases.md
       - testing.md
-  - Change data capture:
+  - Streaming changes:
       - cdc/index.md
       - cdc/delivery.md
       - cdc/events.md
@@ -53,8 +53,10 @@ nav:
       - cdc/triggers.md
       - cdc/operating.md
       - cdc/managed.md
+  - Keeping a copy:
       - mirror.md
       - mirror-duckdb.md
+  - Feeding a broker:
       - relay.md
       - relay-kafka.md
       - relay-jetstream.md

@@ -10,7 +10,8 @@ with a `users` table) and `pool`. They may `await` at the top level, and run in 
 - A block that calls `trio.run` is a whole program, and gets a process with DATABASE_URL set.
   If it subscribes, it is stopped in the same way.
 - A page that uses `mysql_url` is given an empty MySQL database under that name.
-- One that uses `nats_url` or `kafka_servers` is given a broker. To run a relay is to subscribe.
+- One that uses `nats_url` or `kafka_servers` is given a broker.
+- To call a relay's or a mirror's `run` is to subscribe.
 - One that uses `copy_dsn` or `new_dsn` is given another empty database. PostgreSQL's own programs
   are on the path.
 - A block that needs pgvector comes last on its page. On a server without that extension the page
@@ -44,7 +45,7 @@ ROOT = Path(__file__).parent.parent
 FENCE = re.compile(
     r"^( *)```python\n(.*?)^\1```$(?:\s*^\1```output\n(.*?)^\1```$)?", re.MULTILINE | re.DOTALL
 )
-SUBSCRIBES = re.compile(r"\.subscribe\(|relay\.run\(")
+SUBSCRIBES = re.compile(r"\.subscribe\(|(relay|mirror)\.run\(")
 MOMENT = 1.0
 
 USERS = """
