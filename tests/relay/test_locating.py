@@ -1,5 +1,7 @@
 """Finding a masked column in an event of any age, against a model of a table's history."""
 
+from dataclasses import replace
+
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -65,3 +67,8 @@ def test_a_column_that_has_taken_a_dropped_one_s_name_is_found_under_its_old_one
 
 def test_an_earlier_column_that_has_been_dropped_since_is_not_taken_for_it():
     assert locate(3, ["id", "old", "ssn"], catalog({1: "id", 3: "ssn"}), {"ssn"}) == ["ssn"]
+
+
+def test_a_column_that_was_renamed_twice_and_took_a_later_one_s_name_is_found():
+    table = replace(catalog({1: "id", 3: "b"}), highest=4)
+    assert "between" in locate(3, ["id", "between", "b"], table, {"ssn", "b"})

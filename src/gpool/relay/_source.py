@@ -70,7 +70,7 @@ SELECT c.oid, n.nspname, c.relname,
   ARRAY(SELECT unnest((indkey::int2[])[0:indnkeyatts - 1]) FROM pg_index
     WHERE indrelid = c.oid AND (indisprimary OR indisreplident)),
   ARRAY(SELECT relative FROM related r WHERE r.oid = c.oid),
-  c.relkind = 'p' AND NOT coalesce((SELECT pubviaroot FROM publication), true)
+  c.relkind = 'p' AND NOT coalesce((SELECT pubviaroot FROM publication), true), c.relnatts
 FROM wanted JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
 """
 
@@ -87,6 +87,8 @@ class CatalogTable:
     """The numbers of the columns of the primary key and of the replica identity's index."""
     relatives: tuple[int, ...] = ()
     is_sent_as_partitions: bool = False
+    highest: int = 0
+    """The highest number that a column has ever had, be it dropped or not."""
 
     def number_of(self, column: str) -> int | None:
         return next((number for number, name in self.columns.items() if name == column), None)
@@ -213,7 +215,7 @@ async def _try_lock(link: Link, lock: str) -> bool:
 
 
 def _table(*row: Any) -> CatalogTable:
-    oid, schema, name, columns, has_column_list, key, relatives, is_sent_as_partitions = row
+    oid, schema, name, columns, has_column_list, key, relatives, as_partitions, highest = row
     columns = columns or ()
     return CatalogTable(
         oid,
@@ -222,5 +224,6 @@ def _table(*row: Any) -> CatalogTable:
         frozenset(number for number, _, stored in columns if stored and not has_column_list),
         frozenset(key),
         tuple(relatives),
-        is_sent_as_partitions,
+        as_partitions,
+        highest,
     )

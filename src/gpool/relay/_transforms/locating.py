@@ -28,10 +28,11 @@ def locate(
     if (name_today := today.get(number)) in places:
         # That is nearly always the column. But it may have taken the name of one that was dropped,
         # as when `ssn_new` replaces `ssn`.
-        later = places[places.index(name_today) + 1 :]
-        return [
-            n for n in places if n == name_today or (n in unclaimed and n in (*later, *aliases))
-        ]
+        doubts = {*places[places.index(name_today) + 1 :], *aliases}
+        younger = range(number + 1, table.highest + 1) if table else ()
+        if any(today.get(each) not in names for each in younger):
+            doubts.update(places)  # The name may have been that younger column's.
+        return [n for n in places if n == name_today or (n in unclaimed and n in doubts)]
     # It has been renamed or dropped since, or the event is older than the column.
     if unclaimed or table is None or number not in table.surely_sent:
         return unclaimed
