@@ -39,12 +39,14 @@ def _slot(dsn: str, creation: str) -> Iterator[None]:
                 conn.execute("SELECT pg_drop_replication_slot('run')")
 
 
-def _subscribe(dsn: str, handle: Callable[[Any], Any], typed: bool, snapshot: bool) -> None:
+def _subscribe(
+    dsn: str, handle: Callable[[Any], Any], typed: bool, snapshot: bool, buffer: int = 256
+) -> None:
     import gpool
 
     async def main() -> None:
         options = {"slot_name": "run", "publication_name": "changes", "typed": typed}
-        async with gpool.open_subscriber(dsn, **options) as subscriber:
+        async with gpool.open_subscriber(dsn, buffer=buffer, **options) as subscriber:
             async with subscriber.subscribe(snapshot=snapshot) as stream:
                 await handle(stream)
 
@@ -93,7 +95,8 @@ def _read_with_gpool(job: Job, figures: Figures) -> None:
         assert total == wanted
 
     handle = one_by_one if "one at a time" in job.side else by_batch
-    _subscribe(job.dsn, handle, "typed" in job.side, "loading" in job.side)
+    buffer = 2000 if "buffer=2000" in job.side else 256
+    _subscribe(job.dsn, handle, "typed" in job.side, "loading" in job.side, buffer)
 
 
 def _read_with_pypgoutput(job: Job, figures: Figures) -> None:

@@ -21,7 +21,8 @@ def _prepare(job: Job) -> int:
         if conn.execute("SELECT to_regclass('loaded')").fetchone() == (None,):
             conn.execute("CREATE TABLE loaded (LIKE items INCLUDING ALL)")
             conn.execute(f"INSERT INTO loaded {data.select(1, rows)}")
-            conn.execute("CREATE PUBLICATION loaded FOR TABLE loaded, changes")
+            conn.execute("CREATE TABLE live (LIKE items); ALTER TABLE live REPLICA IDENTITY FULL")
+            conn.execute("CREATE PUBLICATION loaded FOR TABLE loaded, live")
             conn.execute("VACUUM ANALYZE loaded")
             conn.execute("CHECKPOINT")
     return rows
@@ -65,7 +66,7 @@ def rate(job: Job) -> Figures:
 def delay(job: Job) -> Figures:
     """From a live change's commit to its handler, while another table is being loaded."""
     rows, delays = _prepare(job), list[float]()
-    insert = f"INSERT INTO changes {data.select(1, 1)}"
+    insert = f"INSERT INTO live {data.select(1, 1)}"
     with limits.start_pgbench(job.dsn, insert, "-R500", "-T600") as writer:
         try:
             trio.run(_load, job, rows, {"count": rows}, delays)

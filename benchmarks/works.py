@@ -12,6 +12,7 @@ from .measure import Figures, Job
 MULTIPLEXED, NAMED = "gpool, multiplexed", "gpool, named parameters"
 TUNED, PYPGOUTPUT = "tuned asyncpg", "psycopg2 + pypgoutput"
 BATCHES, SINGLY = "gpool, batches()", "gpool, one at a time"
+LARGE_BUFFER = "gpool, batches() with buffer=2000"
 
 
 class Goal(NamedTuple):
@@ -196,8 +197,20 @@ WORKS = {
     "changes": Work(
         "Changes, 100-row transactions",
         changes.backlog,
-        [BATCHES, SINGLY, "gpool, typed batches", "gpool, loading", PYPGOUTPUT, "pg_recvlogical"],
-        (Goal(PYPGOUTPUT, 2.5, 5, BATCHES), Goal(PYPGOUTPUT, 1.3, 2, SINGLY)),
+        [
+            BATCHES,
+            SINGLY,
+            LARGE_BUFFER,
+            "gpool, typed batches",
+            "gpool, loading",
+            PYPGOUTPUT,
+            "pg_recvlogical",
+        ],
+        (
+            Goal(PYPGOUTPUT, 2.5, 5, BATCHES),
+            Goal(PYPGOUTPUT, 1.3, 2, SINGLY),
+            Goal(BATCHES, 1, 1, LARGE_BUFFER),
+        ),
         backlog=100,
     ),
     "small": Work(

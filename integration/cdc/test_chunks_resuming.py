@@ -231,10 +231,11 @@ async def test_a_load_goes_on_after_a_failover(pair):
     source.sql("ALTER SYSTEM SET synchronized_standby_slots = 'standby'")
     source.sql("SELECT pg_reload_conf()")
     copy, dsn = Copy(), whichever_is_primary(primary, standby)
-    options = {"failover": True, "chunk_size": 5, "buffer": 1, "patience": 90, **FIRST}
-    async with source.stream(dsn, **options) as stream:
-        events = await copy.follow(stream, is_read("items", "50"))
+    options = {"failover": True, "chunk_size": 5, "buffer": 1, "patience": 90}
+    async with source.stream(dsn, incremental=True, **options) as stream:
         await synced(source, standby)
+        stream.request_snapshot("items")
+        events = await copy.follow(stream, is_read("items", "50"))
         await promote(source, primary, standby)
         source.sql("UPDATE items SET id = 0 WHERE id = 200")
         events += await copy.follow(stream)
