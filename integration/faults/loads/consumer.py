@@ -17,6 +17,8 @@ import trio
 
 import gpool
 from gpool.cdc import Op
+from gpool.postgres._loading import chunk_loader
+from gpool.postgres._loading.chunk_reader import write_watermark
 
 from ...cdc.chunks import Copy
 from ...support.servers import run_sql
@@ -38,6 +40,12 @@ def checksum(rows):
 def store(copy, path):
     path.with_suffix(".new").write_bytes(pickle.dumps(copy))
     os.replace(path.with_suffix(".new"), path)
+
+
+async def write_watermark_late(*args):
+    """Widen the time between a read and its watermark, as a slow network would."""
+    await trio.sleep(random.uniform(0, 0.03))
+    return await write_watermark(*args)
 
 
 async def run_until_it_works(dsn, sql):
@@ -74,6 +82,7 @@ async def follow(stream, copy, path, dsn, rng):
 
 async def main(seed, dsn, direct, path, bug):
     rng, path = random.Random(seed), Path(path)
+    chunk_loader.write_watermark = write_watermark_late
     if bug:
         setattr(*BUGS[bug])
     copy = pickle.loads(path.read_bytes()) if path.exists() else Copy()
