@@ -208,6 +208,19 @@ async def test_the_users_columns_indexes_and_comments_last(source, copy):
     assert copy.sql("SELECT index_name FROM duckdb_indexes") == [("by (id",)]
 
 
+async def test_the_users_values_outlast_a_type_that_the_old_rows_do_not_fit(source, copy):
+    source.insert(1, 2)
+    async with mirroring(source, copy) as mirror:
+        copy.sql("ALTER TABLE public.items ADD note text; UPDATE public.items SET note = id")
+        with pytest.warns(MirrorWarning, match="'name' in public.items .* NULL until"):
+            source.sql("ALTER TABLE items ALTER name TYPE int USING length(name)")
+            await mirror.caught_up()
+        with pytest.warns(MirrorWarning, match="whose key has changed loses its 'note'"):
+            source.sql("ALTER TABLE items ALTER id TYPE int8 USING id * id")
+            await mirror.caught_up()
+    assert copy.sql("FROM public.items ORDER BY id") == [(1, 1, "1"), (4, 1, None)]
+
+
 async def test_odd_tables(source, copy):
     source.sql("""
         CREATE TABLE nothing (); ALTER TABLE nothing REPLICA IDENTITY FULL;

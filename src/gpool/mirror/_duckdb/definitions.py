@@ -12,6 +12,7 @@ from dataclasses import replace
 from ...cdc import SchemaChange
 from .._errors import MirrorError
 from .._table import MARK, OWN_SCHEMA, Field, Table
+from .._tables import warn
 from . import values
 from .incoming import misfit_error
 from .session import Session, explaining, fold, literal, quote, spare_name
@@ -98,7 +99,9 @@ class Definitions:
         if retyped or is_blocked or old.schema != new.schema:
             fits = self._find_misfit(before, new, origins, retyped) is None
             is_whole = fits and all(_is_kept(before.types[origins[n]], retyped[n]) for n in retyped)
-            self._rebuild(before, new, origins, retyped, keep_rows=fits)
+            if before.extra:
+                _warn_of_own_columns(before, new, retyped, fits)
+            self._rebuild(before, new, origins, retyped, keep_rows=fits or bool(before.extra))
         else:
             self._act(old, *actions, *[f"RENAME TO {quote(new.name)}"] * is_renamed)
         for field in new.fields:
@@ -253,6 +256,7 @@ class Definitions:
     def _copy_rows(
         self, before: Shape, spare: Table, origins: dict[str, str], retyped: dict[str, str]
     ) -> None:
+        """A value that does not fit its new type becomes NULL. Callers look for one beforehand."""
         sources = {column_name(spare, field.name): field.type for field in spare.fields}
         stored = {name: old for name, old in origins.items() if old not in before.generated}
         read, written = ["NULL AS nothing"], {} if stored else {PLACEHOLDER: "nothing"}
@@ -260,7 +264,7 @@ class Definitions:
             value, written[name] = quote(old), f"v{number}"
             if name in retyped:
                 value = values.printed(value, before.types[old])
-                written[name] = values.exactly(f"v{number}", sources[name], retyped[name])
+                written[name] = values.attempt(f"v{number}", sources[name], retyped[name])
             read.append(f"{value} AS v{number}")
         self._session.execute(
             f"INSERT INTO {self._session.name(spare)} ({', '.join(map(quote, written))}) "
@@ -271,6 +275,18 @@ class Definitions:
 
 def _check_columns(table: Table) -> None:
     refuse_namesakes(f"columns of {table}", list(table.names), _RENAME_ONE)
+
+
+def _warn_of_own_columns(before: Shape, new: Table, retyped: Collection[str], fits: bool) -> None:
+    """Stale rows are kept until the load, which gives the user's values back by their keys."""
+    own = ", ".join(map(repr, before.extra))
+    if not fits:
+        warn(
+            f"some old values of {', '.join(map(repr, retyped))} in {new} do not fit the new type, "
+            f"and are NULL until the table is loaded. Its rows stay, for the sake of {own}"
+        )
+    if any(name in retyped for name in new.identity or new.primary_key):
+        warn(f"the key of {new} has a new type, so a row whose key has changed loses its {own}")
 
 
 def _drops_and_renames(before: Shape, origins: dict[str, str]) -> list[str]:

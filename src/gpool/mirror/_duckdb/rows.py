@@ -15,6 +15,7 @@ import duckdb
 
 from .._changes import Changes, Key, Row, values_getter
 from .._table import Field
+from .._tables import warn
 from .._target import SAMPLE_SIZE, Drift, Mismatch
 from . import values
 from .incoming import Incoming, from_copy, from_rows
@@ -189,6 +190,9 @@ class Rows:
             select = f"SELECT {', '.join(read)} FROM {staging.name} s {rest}"
             execute(f"INSERT INTO {shape.name} ({', '.join(columns)}) {select}")
 
+        key = key or shape.table.identity or shape.table.primary_key
+        if extra and not key and self._session.fetch(f"SELECT 1 FROM {shape.name} LIMIT 1"):
+            warn(f"{shape.table} has no key, so its load cannot keep the values of {extra}")
         if not (key and extra):
             execute(f"DELETE FROM {shape.name}")
             return insert(columns, read)
