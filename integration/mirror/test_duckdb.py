@@ -173,12 +173,16 @@ async def test_an_enum_follows_its_labels_under_the_users_index(source, copy):
             "ALTER TYPE size ADD VALUE 'medium' AFTER 'small'; ALTER TYPE size ADD VALUE 'x l'",
             """INSERT INTO items VALUES (2, '', 'medium', '{"x l",NULL}')""",
             "ALTER TYPE size RENAME VALUE 'large' TO 'big'",
+            "ALTER TYPE size RENAME VALUE 'big' TO '_'; ALTER TYPE size RENAME VALUE 'medium' "
+            "TO 'big'; ALTER TYPE size RENAME VALUE '_' TO 'medium'",
+            "ALTER TYPE size ADD VALUE 'large' BEFORE 'small'",
+            "INSERT INTO items VALUES (3, '', 'large')",
         ]:
             source.sql(script)
             await mirror.caught_up()
             assert_equal(source, copy, script)
         assert await mirror.verify() == []
-    assert copy.sql("SELECT s FROM v ORDER BY s") == [("medium",), ("big",)]
+    assert copy.sql("SELECT s FROM v ORDER BY s") == [("large",), ("big",), ("medium",)]
     assert copy.sql("SELECT index_name FROM duckdb_indexes") == [("by_size",)]
 
 

@@ -200,6 +200,20 @@ class Definitions:
             retyped[field.name] = enum_of(merged, is_list=type_.endswith("[]"))
         self._rebuild(shape, shape.table, {n: n for n in shape.types}, retyped, keep_rows=True)
 
+    def tidy_labels(self, table: Table, used: Mapping[Field, Collection[str]]) -> None:
+        """After a load, follow labels that the source has renamed, which can change their order."""
+        if not used or (shape := read_shape(self._session, table)) is None:
+            return
+        retyped = {}
+        for field, labels in used.items():
+            present = labels_of(type_ := shape.type_of(field.name))
+            wanted = [*dict.fromkeys([*self.labels[field.type.oid], *sorted(labels)])]
+            is_followed = self.labels[field.type.oid] and not self._choices.asked_for(table, field)
+            if is_followed and present != [label for label in wanted if label in present]:
+                retyped[field.name] = enum_of(wanted, is_list=type_.endswith("[]"))
+        if retyped:
+            self._rebuild(shape, table, {n: n for n in shape.types}, retyped, keep_rows=True)
+
     # Rebuilding.
 
     def _find_misfit(

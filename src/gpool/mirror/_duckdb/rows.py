@@ -172,14 +172,14 @@ class Rows:
                 f"QUALIFY row_number() OVER (PARTITION BY {keys} ORDER BY rowid DESC) > 1)"
             )
 
-    def labels_lacking_for_load(self, shape: Shape, staging: Shape) -> dict[Field, set[str]]:
+    def labels_in_load(self, shape: Shape, staging: Shape) -> dict[Field, set[str]]:
         found = {}
         for field in shape.enums:
             column = staging.column(field.name)
             labels = f"unnest({column})" if field.type.is_array else column
             rows = self._session.fetch(f"SELECT DISTINCT {labels} FROM {staging.name}")
             found[field] = {label for (label,) in rows if label is not None}
-        return _lacking(shape, found)
+        return found
 
     def replace(self, shape: Shape, staging: Shape, key: Sequence[str]) -> None:
         execute, names, extra = self._session.execute, shape.written, shape.extra
@@ -243,10 +243,10 @@ def labels_lacking(shape: Shape, changes: Changes) -> dict[Field, set[str]]:
         found[field] = (
             {item for t in texts for item in values.array_items(t)} if is_array else texts
         )
-    return _lacking(shape, found)
+    return not_in_enums(shape, found)
 
 
-def _lacking(shape: Shape, used: dict[Field, set[str]]) -> dict[Field, set[str]]:
+def not_in_enums(shape: Shape, used: dict[Field, set[str]]) -> dict[Field, set[str]]:
     lacking = {f: labels - {*labels_of(shape.type_of(f.name))} for f, labels in used.items()}
     return {field: labels for field, labels in lacking.items() if labels}
 

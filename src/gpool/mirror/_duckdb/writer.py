@@ -21,7 +21,7 @@ from .._table import OWN_SCHEMA, Field, Table
 from .._target import Drift, Found, Mismatch, Target, Writer
 from .database import Database, Location, Locked, check_location
 from .definitions import Definitions
-from .rows import Rows, labels_lacking
+from .rows import Rows, labels_lacking, not_in_enums
 from .session import Session, explaining
 from .shapes import Shape, read_shape
 from .types import TypeChoices, Types
@@ -249,11 +249,14 @@ class DuckdbWriter(Writer):
     async def change_over(self, table: Table, staging: Table, key: tuple[str, ...]) -> None:
         def change_over() -> dict[Field, set[str]]:
             shape, staged = self._shape(table), self._shape(staging)
-            if not (lacking := self._rows.labels_lacking_for_load(shape, staged)):
+            used = self._rows.labels_in_load(shape, staged)
+            if not (lacking := not_in_enums(shape, used)):
                 self._rows.settle(staged, key)
                 self._rows.replace(shape, staged, key)
+                self._definitions.tidy_labels(table, used)
             return lacking
 
+        await self._learn_labels(table.fields)
         await self._with_labels(table, change_over)
 
     async def compare(self, table: Table, staging: Table, key: tuple[str, ...]) -> list[Mismatch]:
