@@ -1,4 +1,4 @@
-"""The task behind a stream. It keeps a `Follower` going until the stream closes or fails."""
+"""The task behind a stream. It keeps a `LinkRunner` going until the stream closes or fails."""
 
 from collections.abc import Callable, Iterable
 from typing import NoReturn
@@ -14,7 +14,7 @@ from .._source.connection import CLEANUP_TIMEOUT, is_transient, ordinary_link
 from .._source.options import table_names
 from .._sql.names import Table, TableName
 from .._tracking.tracker import EVERY_TABLE
-from .follower import Follower
+from .link_runner import LinkRunner
 from .parts import Parts
 from .reconnector import Reconnector
 
@@ -27,13 +27,13 @@ class Producer:
         self._parts = parts
         self._published = published
         self._reconnector = Reconnector(parts)
-        self._follower = Follower(parts, self._reconnector)
+        self._runner = LinkRunner(parts, self._reconnector)
         self._scope = trio.CancelScope()
         self._start_error: Exception | None = None
 
     @property
     def began_with_load(self) -> bool:
-        return self._follower.began_with_load
+        return self._runner.began_with_load
 
     async def wait_until_started(self) -> None:
         await self._reconnector.started.wait()
@@ -57,20 +57,20 @@ class Producer:
             started.set()
             try:
                 with trio.move_on_after(CLEANUP_TIMEOUT, shield=True):
-                    await self._follower.confirm_last()
+                    await self._runner.confirm_last()
             finally:
-                await self._follower.hang_up()  # noqa: ASYNC102 - shields itself
+                await self._runner.hang_up()  # noqa: ASYNC102 - shields itself
                 self.finished.set()
 
     async def _keep_following(self) -> NoReturn:
         while True:
             try:
-                await self._follower.follow()
+                await self._runner.follow()
             except Exception as error:
-                await self._follower.hang_up()
+                await self._runner.hang_up()
                 await self._reconnector.link_failed(error)
             else:
-                await self._follower.hang_up()
+                await self._runner.hang_up()
 
     async def close(self) -> None:
         """Like `aclose`, but never raises `Cancelled`, which would erase the body's error."""
@@ -96,14 +96,14 @@ class Producer:
         self._wake_loader()
 
     def _wake_loader(self) -> None:
-        if (pump := self._follower.pump) is not None:
+        if (pump := self._runner.pump) is not None:
             pump.load_was_requested()
 
     async def caught_up(self) -> None:
         target, ledger = await self._log_end(), self._parts.loader.ledger
 
         def is_delivered() -> bool:
-            if (pump := self._follower.pump) is None:
+            if (pump := self._runner.pump) is None:
                 return False
             if pump.sequencer.reached < target:
                 pump.link.report(ask_for_reply=True)  # An idle server says where it is when asked.
@@ -135,12 +135,12 @@ class Producer:
             await backoff.sleep()
 
     def statistics(self) -> StreamStatistics:
-        follower, acks, progress = self._follower, self.buffer.acks, self._parts.loader.progress
+        runner, acks, progress = self._runner, self.buffer.acks, self._parts.loader.progress
         reading, wait = progress.reading, progress.wait
-        follower.note_progress()
+        runner.note_progress()
         return StreamStatistics(
-            received_lsn=LSN(max(follower.received, acks.latest[0])),
-            confirmed_lsn=LSN(follower.confirmed),
+            received_lsn=LSN(max(runner.received, acks.latest[0])),
+            confirmed_lsn=LSN(runner.confirmed),
             buffered_events=self.buffer.count,
             delivered_events=self.buffer.delivered,
             reconnects=self._reconnector.reconnects,

@@ -94,7 +94,7 @@ class Subscriber(cdc.Subscriber):
 
         Args:
             after: Resume just after this stored checkpoint or position, instead of at the slot.
-            snapshot: If the slot does not exist, load the existing rows first, then create it.
+            snapshot: If the slot does not exist, create it and load the existing rows.
             manual_ack: Count an event as done only on `stream.ack(event)`.
             heartbeats: Deliver idle progress as events, so that a gap can be proven.
             typed: Overrides the subscriber's option, for this stream.

@@ -34,7 +34,7 @@ from .pump import Pump
 from .reconnector import Reconnector
 
 
-class Follower:
+class LinkRunner:
     def __init__(self, parts: Parts, reconnector: Reconnector) -> None:
         self.pump: Pump | None = None
         self.began_with_load = False
