@@ -93,8 +93,14 @@ class Follower:
         for event in [event for event in events if event.op is schema]:
             if change := event.change:
                 self._announced -= {change.previous, (event.schema, event.table)}
+                # A load that was asked for follows its table, and lapses with it.
+                old = change.previous or ("", "")
+                asked = self._reloads & {TableName(*old), TableName(None, old[1])}
+                self._reloads -= asked
                 if not change.dropped:
                     self._announced.add((event.schema, event.table))
+                    if asked:
+                        self._reloads.add(TableName(event.schema, event.table))
 
     def _set_stream(self, stream: _Stream | None) -> None:
         self._stream = stream

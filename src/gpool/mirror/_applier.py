@@ -13,6 +13,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, cast
 
+import trio
+
 from ..cdc import Event, Op
 from ..cdc._event import RawRows, load_withheld, rows_of, subject_of
 from ..cdc._stream import BufferedStream
@@ -22,13 +24,15 @@ from ._records import Entry, Records, State
 from ._source import Source
 from ._statistics import Progress
 from ._table import Table
-from ._tables import Tables
+from ._tables import Tables, warn
 from ._target import Difference, Drift, Writer
 
 _ROW_OPS = frozenset([Op.INSERT, Op.UPDATE, Op.DELETE])
 # Other events than these may each create or drop a table, and a transaction has room for only so
 # many locks. So where it can, the mirror commits after this many.
 _MOST_OTHERS = 50
+# A mirror with nothing to do looks at its publication, and commits, this often.
+_LOOK_PERIOD = 10.0
 
 
 class _Route(NamedTuple):
@@ -37,6 +41,7 @@ class _Route(NamedTuple):
     subject: object  # Kept so that its id is not used again.
     entry: Entry | None
     width: int
+    needs_old_row: bool
     adders: list[Callable[[Row | None, Row | None, bool], None]]
 
 
@@ -67,6 +72,7 @@ class Applier:
         self._routes: dict[int, _Route] = {}
         self._folds: dict[Table, _Pending] = {}
         self._held: Event | None = None
+        self._next_look = trio.current_time() + _LOOK_PERIOD
         # A first load may announce its tables before it has a slot. A checkpoint from then would
         # make the next run take the slot for lost.
         self._has_slot = records.checkpoint is not None
@@ -75,17 +81,26 @@ class Applier:
     async def begin(self) -> None:
         self._progress.started(self._records)
         await self._tables.begin()
-        await self.apply([])
+        await self._apply_group([])
 
     async def apply(self, events: list[Event]) -> None:
         """Commit every source transaction that ends among `events`, and begin the next."""
+        is_quiet = all(event.op is Op.HEARTBEAT for event in events)
+        is_due = is_quiet and trio.current_time() >= self._next_look
+        is_wanted = self._progress.wants_look
+        if self._held is None and (is_due or is_wanted):
+            self._next_look = trio.current_time() + _LOOK_PERIOD
+            self._progress.requested -= await self._tables.look(may_depart=True)
+            await self._apply_group([])
+            if is_wanted:
+                self._progress.wants_look = False
         start = others = 0
         for end, event in enumerate(events, 1):
             others += event.op not in _ROW_OPS
             if others >= _MOST_OTHERS and self._can_commit_after(event):
                 await self._apply_group(events[start:end])
                 start, others = end, 0
-        if start < len(events) or not events:
+        if start < len(events):
             await self._apply_group(events[start:])
 
     def _can_commit_after(self, event: Event) -> bool:
@@ -148,9 +163,13 @@ class Applier:
                 continue
             # These are read without the copies that `before` and `after` would make.
             subject, (old, new) = subject_of(event), rows_of(event)
-            _, _, width, adders = routes.get(id(subject)) or await self._route(event, subject)
+            route = routes.get(id(subject)) or await self._route(event, subject)
+            _, _, width, needs_old_row, adders = route
             if op is insert and len(new) < width:  # type: ignore[arg-type]
-                await self._insert_part(event, subject)
+                await self._insert_part(event, route)
+                continue
+            if needs_old_row and op is not insert and len(old or ()) < width:
+                await self._lack_old_row(route)
                 continue
             for add in adders:
                 add(old, new, op is insert)
@@ -159,10 +178,11 @@ class Applier:
     async def _route(self, event: Event, subject: object) -> _Route:
         key = tuple(column.name for column in event.columns if column.is_key)
         key = key if len(key) < len(event.columns) else ()
-        keys = {}
+        keys, needs_old_row = {}, False
         if (entry := await self._tables.entry_for_rows(event)) is not None:
             if _takes_changes(entry):
                 keys[entry.table] = key
+                needs_old_row = not key and len(entry.table.primary_key) < len(event.columns)
             if entry.state is State.LOADING and event.load_key:
                 keys[entry.staging] = event.load_key
             # Without `schema_changes`, the replica identity can change with no event to say so.
@@ -172,12 +192,22 @@ class Applier:
                 fold = KeyedFold(key) if key else WholeRowFold(table.names)
                 self._folds.setdefault(table, _Pending(entry, key, fold))
         adders = [self._folds[table].fold.add for table in keys]
-        route = self._routes[id(subject)] = _Route(subject, entry, len(event.columns), [*adders])
+        route = _Route(subject, entry, len(event.columns), needs_old_row, [*adders])
+        self._routes[id(subject)] = route
         return route
 
-    async def _insert_part(self, event: Event, subject: object) -> None:
+    async def _lack_old_row(self, route: _Route) -> None:
+        assert route.entry is not None
+        warn(
+            f"a change to {route.entry.source} came without its old row, so the mirror loads the "
+            "table again. Give each of its partitions REPLICA IDENTITY FULL, as the table has"
+        )
+        await self._write_folds()
+        await self._tables.make_stale(route.entry)
+
+    async def _insert_part(self, event: Event, route: _Route) -> None:
         """A row filter has made an update into an insert, which lacks its large values."""
-        _, entry, _, adders = self._routes[id(subject)]
+        entry, adders = route.entry, route.adders
         if entry is not None and _takes_changes(entry):
             await self._write_folds()
             await self._tables.make_stale(entry)
@@ -206,6 +236,8 @@ class Applier:
         self._has_slot |= event.op in (Op.SNAPSHOT, Op.SNAPSHOT_END)
         if event.change is not None:
             await self._tables.follow(event, event.change)
+            if event.change.previous is not None:
+                self._checks.note_rename(event.change.previous, (event.schema, event.table))
         elif event.op is Op.SNAPSHOT:
             await self._begin_load(event)
         elif event.op is Op.SNAPSHOT_END:

@@ -28,6 +28,10 @@ class Checks:
         """The stream may serve a reload and a check with one load, which must then be a reload."""
         self._reloads.update(tables)
 
+    def note_rename(self, old: tuple[str, str], new: tuple[str, str]) -> None:
+        if asked := self._reloads & {TableName(*old), TableName(None, old[1])}:
+            self._reloads = self._reloads - asked | {TableName(*new)}
+
     def is_check(self, oid: int, name: TableName) -> bool:
         return oid in self._asked and self._reloads.isdisjoint([name, (None, name.name)])
 

@@ -51,11 +51,21 @@ class Mirror(Handle):
 
         async def catch_up() -> None:
             _, writer = await self._catch_up()
+            await self._follow_publication()
             await writer.refresh_types(self._follower.caught_up)
             # The caller may go on to `reload` a table under a name that it has just been given.
             await self._run.source.learn_of((t.schema, t.table) for t in self.statistics().tables)
 
         await waiting_out_outages(catch_up)
+
+    async def _follow_publication(self) -> None:  # noqa: ASYNC910
+        source, progress = self._run.source, self._run.progress
+        if not source.has_schema_changes and await source.memberships() != progress.memberships:
+            progress.wants_look = True
+            while progress.wants_look:  # Only the run's own task may use its writer.
+                self._follower.check_running()
+                await trio.sleep(0.01)
+            await self._catch_up()
 
     async def _catch_up(self) -> tuple[BufferedStream, Writer]:
         while True:
@@ -84,6 +94,7 @@ class Mirror(Handle):
                 raise InvalidConfigError(f"cannot verify {name}: it is not published")
         chosen = {published.find(name) for name in names} or published.names
         left = {oid for name, oid in published.names.items() if name in chosen}
+        await self.caught_up()
         async with self._verifying:
             while left:
                 stream, _ = await self._catch_up()
@@ -101,6 +112,7 @@ class Mirror(Handle):
 
     async def copy_sequences(self) -> None:
         """Catch up, and then advance the target's sequences so that the next insert fits."""
+        await self.caught_up()  # This brings the labels that no row has needed yet.
 
         async def copy() -> None:
             _, writer = await self._catch_up()

@@ -42,6 +42,8 @@ class Entry:
     state: State
     loaded_rows: int = 0
     staging_name: str = field(default_factory=lambda: f"load_{uuid.uuid4().hex}")
+    membership: int = 0
+    """Without `schema_changes`, what `Source.memberships` gave for it before its last load."""
     is_checking: bool = False
     """Whether its load is for `verify`. This is not stored, so the next run takes it for a reload,
     which is always safe."""
@@ -155,6 +157,7 @@ class Records:
             "state": entry.state,
             "loaded_rows": entry.loaded_rows,
             "staging": entry.staging_name,
+            "membership": entry.membership,
         }
 
 
@@ -172,4 +175,5 @@ def _read_entry(found: dict[str, Any]) -> Entry:
         State(found["state"]),
         found["loaded_rows"],
         found["staging"],
+        found["membership"],
     )

@@ -23,9 +23,9 @@ from ..cdc import PositionLostError, SlotLostError
 from ..postgres._replication import subscribe_raw
 from ..postgres._sql.names import TableName, check_name
 from ._applier import Applier
-from ._errors import DriftError
+from ._errors import DriftError, MirrorError
 from ._handle import Mirror, Run
-from ._records import Entry, Records, State, mirror_name
+from ._records import MIRRORS, Entry, Records, State, mirror_name
 from ._source import Source
 from ._table import OWN_SCHEMA
 from ._tables import START_OVER, Tables
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 # The stream reads this many events ahead while the target writes as many.
 _BATCH_SIZE = 10_000
-_IDLE_PERIOD = 10.0
+_IDLE_PERIOD = 0.25  # How soon an idle mirror sees that its handle wants something.
 
 _log = logging.getLogger("gpool.mirror")
 
@@ -159,9 +159,21 @@ async def _follow(
             cause = str(error).partition(". To ")[0].rstrip(".")
             message = f"{cause}. To load every table of the mirror again, {START_OVER}"
             raise type(error)(message) from None
+        except MirrorError:
+            with trio.move_on_after(5):
+                await _withdraw(subscriber, writer, name, state.source)  # noqa: ASYNC120
+            raise
         except Drift as error:
             drift = error
         await _stop_at_drift(writer, name, applier.entry_of(drift), drift)
+
+
+async def _withdraw(subscriber: Subscriber, writer: Writer, name: str, source: Source) -> None:
+    """If a run is refused before its first load, give up the slot's name for others to use."""
+    await writer.rollback()
+    if (await _read_records(writer, name)).checkpoint is None:
+        await subscriber.drop_slot(source.slot)
+        await writer.commit({MIRRORS + name: None})
 
 
 async def _stop_at_drift(writer: Writer, name: str, entry: Entry, drift: Drift) -> NoReturn:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..cdc import Column
 from ..postgres._catalog.publications import Published
 from ..postgres._replication.consumers import (
+    config_of,
     fetch_from_source,
     has_slot,
     published_tables,
@@ -40,6 +41,10 @@ JOIN pg_catalog.pg_namespace n ON n.oid = typnamespace ORDER BY depth DESC LIMIT
 _TYPES = f"""
 SELECT a.atttypid::int8, a.atttypmod, base.*
 FROM unnest($1::oid[], $2::int[]) a(atttypid, atttypmod), LATERAL ({BASE_TYPE}) base
+"""
+_LISTED = """
+SELECT prrelid::int8, r.oid::int8 FROM pg_catalog.pg_publication_rel r
+JOIN pg_catalog.pg_publication p ON p.oid = prpubid WHERE pubname = $1
 """
 _IMMEDIATE_KEY = """
 SELECT attname::text FROM pg_catalog.pg_constraint
@@ -72,6 +77,12 @@ class Source:
 
     async def published(self) -> Published:
         return await published_tables(self._subscriber)
+
+    async def memberships(self) -> dict[int, int]:
+        """For each published table's OID, a number that changes if it leaves and comes back."""
+        oids = (await self.published()).names.values()
+        listed = dict(await self.fetch(_LISTED, config_of(self._subscriber).publication))
+        return {oid: listed.get(oid, 0) for oid in oids}
 
     async def learn_of(self, names: Iterable[tuple[str, str]]) -> None:  # noqa: ASYNC910
         """Have the subscriber read its tables again, unless it knows all of these."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..cdc import StreamStatistics
 from ..postgres._sql.names import TableName
@@ -46,6 +46,12 @@ class MirrorStatistics:
     tables: tuple[TableStatistics, ...]
 
 
+class _Known(NamedTuple):
+    table: Table
+    statistics: TableStatistics
+    membership: tuple[int, int]
+
+
 class Progress:
     """What the handle knows of a run. It is told only of what readers of the copy can see."""
 
@@ -54,16 +60,22 @@ class Progress:
         self.requested: set[int] = set()
         """The OIDs of tables whose loads the mirror has asked of this stream, and not yet seen."""
         self.requests = 0
+        self.wants_look = False
+        """Whether the handle has seen the publication differ from the copy's tables."""
         self._counts = Counter[str]()
-        self._tables: dict[str, tuple[Table, TableStatistics]] = {}  # Under their records' keys.
+        self._tables: dict[str, _Known] = {}  # Under their records' keys.
 
     @property
     def tables(self) -> list[Table]:
-        return [table for table, _ in self._tables.values()]
+        return [each.table for each in self._tables.values()]
+
+    @property
+    def memberships(self) -> dict[int, int]:
+        return dict(each.membership for each in self._tables.values())
 
     def started(self, records: Records) -> None:
         self.waiting_for = None
-        self._tables = {table_key(e.table): (e.table, _describe(e)) for e in records}
+        self._tables = {table_key(e.table): _know(e) for e in records}
 
     def restarted(self, error: Exception) -> None:
         self._counts["restarts"] += 1
@@ -83,10 +95,10 @@ class Progress:
             if entry is None:
                 self._tables.pop(key, None)
             else:
-                self._tables[key] = entry.table, _describe(entry)
+                self._tables[key] = _know(entry)
 
     def statistics(self, stream: StreamStatistics | None) -> MirrorStatistics:
-        tables = {str(TableName(s.schema, s.table)): s for _, s in self._tables.values()}
+        tables = {str(TableName(s.schema, s.table)): s for _, s, _ in self._tables.values()}
         if stream is not None:
             # The stream is ahead of the copy, and knows of loads that the mirror has yet to see.
             for name in filter(None, [*stream.waiting_tables, stream.loading_table]):
@@ -105,6 +117,10 @@ class Progress:
             waiting_for=self.waiting_for or (stream.load_waits_for if stream else None),
             tables=tuple(tables[name] for name in sorted(tables)),
         )
+
+
+def _know(entry: Entry) -> _Known:
+    return _Known(entry.table, _describe(entry), (entry.oid, entry.membership))
 
 
 def _describe(entry: Entry) -> TableStatistics:

@@ -17,7 +17,7 @@ from ..postgres._sql.names import TableName
 from ._errors import MirrorError, MirrorWarning
 from ._records import Entry, Records, State, table_key
 from ._source import Source
-from ._table import OWN_SCHEMA, Table
+from ._table import MARK, OWN_SCHEMA, Table
 from ._target import Writer
 
 START_OVER = "call `await gpool.mirror.start_over(subscriber, target)` and run the mirror again"
@@ -30,6 +30,7 @@ class Tables:
         self._records = records
         self._writer = writer
         self._source = source
+        self._memberships: dict[int, int] = {}
         self._unexamined = set(records)  # These may have generated columns that are not sent.
 
     async def begin(self) -> None:
@@ -38,9 +39,30 @@ class Tables:
             if await self._writer.refit(entry.table) and entry.state is not State.FORGOTTEN:
                 await self.make_stale(entry)
         self.wanted |= {entry.oid for entry in self._records if entry.state is State.STALE}
-        if self._records.checkpoint is not None and not self._source.has_schema_changes:
-            published = await self._source.published()
-            self.wanted |= set(published.names.values()) - {each.oid for each in self._records}
+        await self.look(may_depart=False)  # Changes to a table that has left may be on their way.
+
+    async def look(self, *, may_depart: bool) -> set[int]:  # noqa: ASYNC910
+        """Without `schema_changes`, no event says that a table has come or gone, so look.
+
+        Returns the OIDs of the tables that are new.
+        """
+        if self._source.has_schema_changes:
+            return set()
+        self._memberships = await self._source.memberships()
+        if self._records.checkpoint is None:
+            return set()
+        for entry in self._records:
+            if entry.state is State.FORGOTTEN or not entry.oid:
+                continue
+            if (membership := self._memberships.get(entry.oid)) is None:
+                if may_depart:
+                    await self._depart(entry)
+            elif membership != entry.membership:  # Its changes were not published for a while.
+                entry.membership = membership
+                await self.make_stale(entry)
+        new = set(self._memberships) - {each.oid for each in self._records}
+        self.wanted |= new
+        return new
 
     async def entry_for_rows(self, event: Event) -> Entry | None:
         """Return the entry of a row event's table, once it is known to suit the event."""
@@ -85,9 +107,9 @@ class Tables:
 
     async def entry_for_load(self, event: Event) -> Entry:
         """Return the entry of a `SNAPSHOT`'s table, with the columns that its rows will have."""
-        if (entry := await self._known(event)) is None:
-            return await self._arrive(event)
-        await self._migrate(entry, event, None)
+        entry = await self._start_afresh(await self._known(event), event)
+        entry.membership = self._memberships.get(entry.oid, 0)
+        self._unexamined.add(entry)
         return entry
 
     async def follow(self, event: Event, change: SchemaChange) -> None:
@@ -191,13 +213,19 @@ class Tables:
         self._records.remove(entry)
         if name != entry.source:
             await self._make_room(name, new)
-        is_there = await self._writer.find(old) is not None
+        found = await self._writer.find(old)
+        is_doubtful = entry.created and entry.state in (State.STALE, State.FORGOTTEN)
+        if is_doubtful and found and found.has_rows and not found.is_marked:
+            raise MirrorError(
+                f"{old} must be loaded again, but it lacks the mirror's comment, so its rows may "
+                f"be somebody else's. Empty or rename it, or COMMENT ON TABLE {old} IS '{MARK}'"
+            )
         if table_key(old) != table_key(new) and await self._writer.find(new) is not None:
             raise MirrorError(
                 f"the source has renamed {entry.source} to {name}, and the target's table {new} "
                 "is in the way. Rename or drop that, and run the mirror again"
             )
-        if not is_there:
+        if found is None:
             warn(f"{old} has gone from the target, so the mirror creates and loads it again")
             await self._writer.create(new)
             entry.created, is_whole = True, False

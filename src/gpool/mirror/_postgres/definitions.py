@@ -116,13 +116,24 @@ class Definitions:
         for field in new.fields:
             if field.name in change.added_columns:
                 await self._add(new, field, change.fill.get(field.name))
+        if await self._fits(before, new, change, blank=False):
+            # A column that the target computed until now still has the values that it computed.
+            computed = (name for name, column in before.columns.items() if column.is_generated)
+            return set(change.added_columns).isdisjoint(computed)
+        # The source's rows fit the new types and key, so these are stale. They are kept until the
+        # load only for the sake of the user's own columns.
+        if not (before.extra and await self._fits(before, new, change, blank=True)):
+            if before.extra:
+                warn(f"a migration of {new} loses the values of {listed(before.extra)} in the copy")
+            await self._session.execute(f"DELETE FROM {(await self._shape(new)).own_rows}")
+            await self._retype_and_rekey(before, new, change, blank=False)
+        return False
+
+    async def _fits(self, before: Shape, new: Table, change: SchemaChange, *, blank: bool) -> bool:
         try:
             async with self._session.savepoint():
-                await self._retype_and_rekey(before, new, change)
+                await self._retype_and_rekey(before, new, change, blank=blank)
         except (psycopg.DataError, psycopg.IntegrityError):
-            # The source's rows fit the new types and key, so these are stale.
-            await self._session.execute(f"DELETE FROM {(await self._shape(new)).own_rows}")
-            await self._retype_and_rekey(before, new, change)
             return False
         return True
 
@@ -168,7 +179,10 @@ class Definitions:
         update = f"UPDATE {shape.own_rows} SET {name} = $1::text::{column.cast} WHERE {differs}"
         await self._session.execute(update, fill)
 
-    async def _retype_and_rekey(self, before: Shape, new: Table, change: SchemaChange) -> None:
+    async def _retype_and_rekey(
+        self, before: Shape, new: Table, change: SchemaChange, *, blank: bool
+    ) -> None:
+        """With `blank`, each column that is retyped becomes NULL."""
         shape, old_key = await self._shape(new), before.primary_key
         gone, renamed = change.dropped_columns, change.renamed_columns
         was = {  # The source's old key, by its new names. A dropped column matches none.
@@ -187,11 +201,11 @@ class Definitions:
         for field in new.fields:
             column = shape.columns.get(field.name)
             if field.name in change.retyped_columns and column and not column.is_inherited:
-                await self._retype(new, field, column.type)
+                await self._retype(new, field, column.type, blank)
         if rekeys and new.primary_key:
             await self._act(new, f"ADD {_primary_key(new)}")
 
-    async def _retype(self, table: Table, field: Field, present: ValueType) -> None:
+    async def _retype(self, table: Table, field: Field, present: ValueType, blank: bool) -> None:
         name, wanted, spelling = quote(field.name), field.type, await self._spell(table, field)
         same = "SELECT $1::regtype = $2::oid"
         [(is_same,)] = await self._session.fetch(same, spelling.removesuffix("[]"), present.oid)
@@ -205,6 +219,7 @@ class Definitions:
             and present.is_array == wanted.is_array
         )
         using = "" if is_near else f" USING {name}::text::{spelling}"
+        using = " USING NULL" if blank else using
         [(users,)] = await self._session.fetch(_USERS, quoted(table), field.name)
         try:
             await self._act(table, f"ALTER {name} TYPE {spelling}{using}")

@@ -63,13 +63,13 @@ class Enums:
                 self._known.pop((source_type.oid, name), None)
             elif not await tx.fetch(_TARGET_LABELS, name):
                 return None
-        await self._sync([(source_type.oid, name)], (), check_order=True)
+        await self._sync([(source_type.oid, name)], (), always=True)
         return name
 
     async def track(self, source_type: ValueType, target_type: ValueType) -> None:
         """Follow the labels of an enum that an adopted table uses."""
         if (pair := _pair(source_type, target_type)) not in self._known:
-            await self._sync([pair], (), check_order=True)
+            await self._sync([pair], (), always=True)
 
     async def add(
         self, source_type: ValueType, target_type: ValueType, values: Iterable[str | None]
@@ -92,7 +92,7 @@ class Enums:
         pairs: list[Pair],
         needed: Collection[str],
         passed: Collection[str] = (),
-        check_order: bool = False,
+        always: bool = False,
     ) -> dict[Pair, list[str]]:
         """Add the labels that are missing, and return the new names of those yet to be renamed."""
         waiting: dict[Pair, list[str]] = {}
@@ -101,9 +101,9 @@ class Enums:
             rows = await self._source.fetch(_SOURCE_LABELS, oids) if oids else []
             for pair in pairs:
                 labels = {oid: label for enum, oid, label in rows if enum == pair[0]}
-                if needed or check_order or (labels and labels != self._known.get(pair)):
+                if needed or always or (labels and labels != self._known.get(pair)):
                     async with self._session.aside() as tx:
-                        known = await self._alter(tx, pair, labels, needed, passed, check_order)
+                        known = await self._alter(tx, pair, labels, needed, passed)
                     self._known[pair] = known
                     if names := [new for oid, new in labels.items() if known.get(oid, new) != new]:
                         waiting[pair] = names
@@ -116,14 +116,13 @@ class Enums:
         labels: Labels,
         needed: Collection[str],
         passed: Collection[str],
-        check_order: bool,
     ) -> Labels:
         name, known = pair[1], dict(self._known.get(pair, {}))
         if (present := await tx.fetchrow(_TARGET_LABELS, name)) is None:
             return labels  # It has been dropped, so no table uses it.
         have: list[str] = present[0]
         shared = [label for label in labels.values() if label in have]
-        if check_order and shared != [label for label in have if label in shared]:
+        if shared != [label for label in have if label in shared]:
             warn(f"the target's enum {name} has its labels in another order than the source's")
         place = f"BEFORE {literal(have[0])}" if have else ""
         for oid, label in labels.items():
