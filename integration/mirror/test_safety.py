@@ -93,3 +93,11 @@ async def test_a_reload_follows_its_table_through_a_rename_and_an_outage(source,
         source.sql("INSERT INTO things VALUES (2)")
         await mirror.caught_up()
         assert_equal(source, pg_copy)
+
+
+async def test_new_schemas_can_be_used_in_the_transaction_that_needs_them(source, pg_copy):
+    schemas = [f"s{number}" for number in range(6)]
+    for schema in schemas:
+        source.sql(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (id int PRIMARY KEY, n int)")
+    await catch_up(source, pg_copy, tables=[(schema, "t") for schema in schemas])
+    assert_equal(source, pg_copy)

@@ -64,6 +64,7 @@ class Enums:
             elif not await tx.fetch(_TARGET_LABELS, name):
                 return None
         await self._sync([(source_type.oid, name)], (), always=True)
+        await self._session.hear_of_ddl()
         return name
 
     async def track(self, source_type: ValueType, target_type: ValueType) -> None:
@@ -78,8 +79,7 @@ class Enums:
         texts = {value for value in values if value is not None}
         needed = {*_items(texts)} if target_type.is_array else texts
         await self._sync([_pair(source_type, target_type)], needed)
-        # A transaction hears of others' DDL only when it takes a new lock, which this does.
-        await self._session.execute("SELECT pg_relation_size('pg_catalog.pg_am')")
+        await self._session.hear_of_ddl()
 
     async def refresh(self, caught_up: Callable[[], Awaitable[None]]) -> None:
         if renamed := await self._sync(list(self._known), ()):

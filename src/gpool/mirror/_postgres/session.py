@@ -96,6 +96,15 @@ class Session:
         if not await self.pool.fetch("SELECT FROM pg_namespace WHERE nspname = $1", name):
             async with self.aside() as tx:
                 await tx.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(name)}")
+        await self.hear_of_ddl()
+
+    async def hear_of_ddl(self) -> None:  # noqa: ASYNC910
+        """Let the transaction see what has been created aside, which it may remember as missing.
+
+        It hears of others' DDL only when it takes a new lock, so this locks an unused catalog.
+        """
+        if self._is_open:
+            await self._conn.execute("SELECT pg_relation_size('pg_catalog.pg_ts_parser')")
 
 
 def quoted(table: Table) -> str:
