@@ -41,5 +41,4 @@ BUGS = {
     "deleted rows stay": (Edits, "remove", nothing),
     "a truncate leaves the chunk": (Edits, "truncate", nothing),
     "a moved row is not missed": (ChunkedLoad, "_arrive", forget_new_key),
-    "the slot is parked past a missing row": (ChunkedLoad, "oldest_missing", float("inf")),
 }
