@@ -194,9 +194,7 @@ async def test_instruments_hear_of_reconnects_with_their_cause_and_of_loads(sour
         stream_reconnected = load_started = load_finished = staticmethod(records.append)
 
     source.insert(1, 6000, width=1900)
-    # A status report that is written to a closed link can make libpq lose the server's last words.
-    options = {"instruments": [Recorder()], "standby_interval": 60}
-    async with source.stream(snapshot=True, **options) as stream:
+    async with source.stream(snapshot=True, instruments=[Recorder()]) as stream:
         await until(lambda: stream.statistics().loaded_rows)
         source.sql("DELETE FROM items WHERE id > 3")
         source.terminate_senders()

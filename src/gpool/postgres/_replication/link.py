@@ -138,6 +138,10 @@ class ReplicationLink:
         """Find out why the stream is over. An error, a shutdown and CopyDone all look alike."""
         try:
             with trio.move_on_after(self._connection.sender_timeout):
+                # The server's error may be here already. `collect` can read again before it
+                # looks, and would then report only that the link has closed.
+                if (result := await self._link.next_result()) is not None:
+                    check([result])
                 check(await self._link.collect())
         except errors.UndefinedObject as error:
             raise publications.missing_in_the_past(self._config.publication) from error
