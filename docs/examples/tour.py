@@ -16,6 +16,7 @@ import trio
 from psycopg.conninfo import make_conninfo
 
 import gpool
+import gpool.mirror
 from gpool.cdc import Event, Op
 from gpool.postgres import Pool, Subscriber
 from gpool.testing import temporary_server
