@@ -100,7 +100,7 @@ KEYS = {
     "plain varchar": ("a varchar(9) NOT NULL", "a", LETTERS),
     "citext as text": ("a far.citext NOT NULL", "a text_ops", LETTERS),
     "names for numbers": ("a regclass NOT NULL", "a", "g + 1200"),
-    "another collation": ("a text NOT NULL", 'a COLLATE "en-x-icu"', LETTERS),
+    "another collation": ("a text NOT NULL", 'a COLLATE "POSIX"', LETTERS),
     "off the search path": ("a far.citext NOT NULL", "a", LETTERS),
     "enum and array": ("a far.sure NOT NULL, b int[] NOT NULL", "a, b", "'a', ARRAY[g % 2, g]"),
     "padded and exact": ("a char(5) NOT NULL, b float8 NOT NULL", "a, b", "g % 2, g / 3.0"),
