@@ -11,18 +11,21 @@ from ...cdc import ReplicaIdentityError
 from .._wire.link import Link
 from .queries import query_tables, version_of
 
-# One row for each published table, and for each partition that stores its rows.
+# One row for each published table, and for each partition that stores its rows. OFFSET 0 has
+# each looked up by its OID. The planner would rather work through every relation in the database.
 _IDENTITIES = """
 SELECT root.oid, c.oid, c.oid::regclass::text, c.relkind = 'r', p.pubupdate OR p.pubdelete,
   c.relreplident = 'f', coalesce(a.key, ARRAY[]::text[]), a.generated, a.filled_in,
   c.relpersistence = 'u'
 FROM pg_publication p
 CROSS JOIN pg_get_publication_tables(p.pubname::text) t
-JOIN pg_class root ON root.oid = t.relid
+CROSS JOIN LATERAL (SELECT * FROM pg_class WHERE oid = t.relid OFFSET 0) root
 CROSS JOIN LATERAL (
   SELECT root.oid UNION SELECT relid FROM pg_partition_tree(root.oid) WHERE root.relkind = 'p'
 ) tree
-JOIN pg_class c ON c.oid = tree.oid AND (c.relkind = 'r' OR c.oid = root.oid)
+CROSS JOIN LATERAL (
+  SELECT * FROM pg_class WHERE oid = tree.oid AND (relkind = 'r' OR oid = root.oid) OFFSET 0
+) c
 CROSS JOIN LATERAL (
   SELECT array_agg(attname::text) FILTER (WHERE in_key) AS key,
     min(attname::text) FILTER (WHERE (in_key OR c.relreplident = 'f')

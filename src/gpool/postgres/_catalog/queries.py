@@ -29,6 +29,9 @@ async def query_tables(link: Link, sql: str, *args: str) -> list[tuple[Any, ...]
 
     They list the tables and then open each, and fail if one was dropped in between.
     """
+    # The planner expects thousands of rows from them, and would spend far longer compiling the
+    # query than running it. LOCAL leaves nothing behind in a session that a pooler shares.
+    sql = "SET LOCAL jit = off; " + sql
     nested = link.pgconn.transaction_status != IDLE
     for _ in range(_TRIES - 1):
         try:

@@ -23,11 +23,11 @@ _INTACT_VERSION = """(
     SELECT count(*) FROM pg_catalog.pg_class WHERE relnamespace = s.oid AND relispopulated
       AND relname IN ('installation', 'memories', 'names'))
   HAVING count(*) = min(v.triggers) AND NOT EXISTS (
-    SELECT FROM pg_catalog.pg_namespace n, pg_catalog.pg_roles r
-    WHERE n.nspname = 'gpool_tracking' AND NOT r.rolsuper AND r.oid <> min(e.evtowner)
-      AND r.oid IN (SELECT n.nspowner
-        UNION SELECT proowner FROM pg_catalog.pg_proc WHERE pronamespace = n.oid
-        UNION SELECT relowner FROM pg_catalog.pg_class WHERE relnamespace = n.oid)))"""
+    SELECT FROM pg_catalog.pg_namespace n, LATERAL (SELECT n.nspowner
+      UNION SELECT proowner FROM pg_catalog.pg_proc WHERE pronamespace = n.oid
+      UNION SELECT relowner FROM pg_catalog.pg_class WHERE relnamespace = n.oid) owners(oid)
+    WHERE n.nspname = 'gpool_tracking' AND owners.oid <> min(e.evtowner)
+      AND NOT (SELECT rolsuper FROM pg_catalog.pg_roles r WHERE r.oid = owners.oid)))"""
 
 # A single statement, so that it is all or nothing however it is run.
 _FRAME = """\
