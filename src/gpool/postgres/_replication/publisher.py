@@ -123,13 +123,12 @@ class Publisher:
     def needs_watching(self) -> bool:
         return bool(self._listed or self._config.schemas or self._config.schema_changes)
 
-    async def check(self) -> list[str]:
+    async def check(self, link: Link) -> list[str]:
         """Look for what has changed behind the stream's back, and mend what the options allow.
 
         Returns the warnings that have not been given yet.
         """
-        messages: list[str] = await self._call(lambda link: self._inspect(link, entering=False))
-        return messages
+        return await self._inspect(link, entering=False)
 
     async def _inspect(self, link: Link, *, entering: bool) -> list[str]:
         config, earlier = self._config, self.published

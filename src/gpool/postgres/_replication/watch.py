@@ -4,7 +4,7 @@ The server sends nothing when a table leaves a publication, or when DDL fires no
 only way to notice is to ask.
 """
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import trio
 
@@ -14,6 +14,7 @@ from .._source.connection import ordinary_link
 from .._source.options import Config
 from .._tracking.generated import unsent_columns
 from .._tracking.tracking import Tracking
+from .._wire.link import Link
 from .publisher import Publisher
 
 # All in seconds.
@@ -57,21 +58,24 @@ class Watch:
                 continue
             # The server may be away, or the user's hook may fail. The next look will do.
             with trio.move_on_after(_TIMEOUT), suppress(Exception):
-                if error := await self._check_tracking(tracking, was_woken=was_woken):
-                    return error
-                for message in await self._publisher.check():
-                    self._observers.warn(PublicationWarning(message))
-                if was_woken:
-                    await self.look_for_generated_columns()
+                async with ordinary_link(self._config.control) as link:
+                    if error := await self._check_tracking(link, tracking, was_woken=was_woken):
+                        return error
+                    for message in await self._publisher.check(link):
+                        self._observers.warn(PublicationWarning(message))
+                    if was_woken:
+                        await self.look_for_generated_columns(link)
             await trio.sleep(min((trio.current_time() - started) * _REST, _LONGEST_PERIOD))
 
-    async def _check_tracking(self, tracking: Tracking, *, was_woken: bool) -> Exception | None:
+    async def _check_tracking(
+        self, link: Link, tracking: Tracking, *, was_woken: bool
+    ) -> Exception | None:
         if not self._config.schema_changes:
             return None
         started = trio.current_time()
         compare = was_woken or started >= self._next_comparison
         try:
-            await tracking.check(compare=compare)
+            await tracking.check(link, compare=compare)
         except (ServerConfigError, PositionLostError) as error:
             return error
         if compare:  # This describes every table, so it takes at most a small share of the time.
@@ -79,13 +83,13 @@ class Watch:
             self._next_comparison = now + (now - started) * 2 * _REST
         return None
 
-    async def look_for_generated_columns(self) -> None:
+    async def look_for_generated_columns(self, link: Link | None = None) -> None:
         """Warn once of each table that has some which are not sent."""
         if not self._warn_of_generated:
             return
         # A migration's lock can hold this up, and then a later look gives the warning.
         with trio.move_on_after(1), suppress(Exception):
-            async with ordinary_link(self._config.control) as link:
+            async with nullcontext(link) if link else ordinary_link(self._config.control) as link:
                 found = await unsent_columns(link, self._config.publication)
             for message in sorted(set(found) - self._unsent):
                 self._observers.warn(PublicationWarning(message))

@@ -210,18 +210,17 @@ class Tracking:
             self._asked_at = catalog.lsn
         return shapes
 
-    async def check(self, *, compare: bool) -> None:
+    async def check(self, control: Link, *, compare: bool) -> None:
         """Raise if tracking no longer works. With `compare`, cast the net as well."""
         if self._doubts_secret:
             async with ordinary_link(self._config.source) as source:
                 await self.find(source)
             self._doubts_secret = False
-        async with self._control() as control:
-            if not await installing.intact_version(control):
-                raise tracking_missing()
-            # A stream that is stalled would otherwise ask for the same tables again and again.
-            if compare and self._answered_at >= self._asked_at:
-                await self.catch_up(control, None)
+        if not await installing.intact_version(control):
+            raise tracking_missing()
+        # A stream that is stalled would otherwise ask for the same tables again and again.
+        if compare and self._answered_at >= self._asked_at:
+            await self.catch_up(control, None)
 
     async def departures(self, link: Link) -> list[Name]:
         return await past_names(link, self._config.publication)
