@@ -352,7 +352,8 @@ async def test_a_table_created_while_its_schema_is_renamed_comes_under_the_new_n
             creator.execute("CREATE TABLE shop.t (id int PRIMARY KEY)")
             source.sql("ALTER SCHEMA shop RENAME TO mart")
         source.sql("INSERT INTO mart.t VALUES (1)")
-        await drain(source, stream, sink)
+        events = await drain(source, stream, sink)
+    assert {event.schema for event in events if event.after} == {"mart"}
     assert sink.contents() == contents_of(admin)
 
 

@@ -177,8 +177,8 @@ class Decoder:
 
     def _relation(self, fields: _Fields) -> Described | None:
         [oid] = fields.numbers("!I")
-        schema, table = fields.string() or "pg_catalog", fields.string()
-        schema, table = self._names.get(oid, (schema, table))
+        sent_name = fields.string() or "pg_catalog", fields.string()
+        schema, table = self._names.get(oid, sent_name)
         columns = []
         identity, width = fields.numbers("!BH")
         for _ in range(width):
@@ -192,7 +192,7 @@ class Decoder:
             return None
         types = [(c.name, c.base_type_oid or c.type_oid) for c in columns]
         has_key = identity == _DEFAULT_IDENTITY and any(column.is_key for column in columns)
-        described = Described(oid, tuple(columns), has_key)
+        described = Described(oid, sent_name, tuple(columns), has_key)
         self._relations[oid] = (
             Subject(schema, table, self._facts.complete(described), oid=oid),
             names,

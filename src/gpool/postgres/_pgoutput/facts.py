@@ -20,6 +20,7 @@ class Described(NamedTuple):
     """A table as the server has just described it."""
 
     oid: int
+    name: tuple[str, str]
     columns: tuple[Column, ...]
     marks_primary_key: bool
 

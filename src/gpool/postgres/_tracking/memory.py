@@ -77,6 +77,13 @@ class Memory:
     def is_guess(self, oid: int, lsn: int) -> bool:
         return lsn < self._exact_from and oid not in self._changed
 
+    def has_had_name(self, oid: int, name: Name) -> bool:
+        """Say whether the table has had this name, as far back as the journal goes."""
+        if self._exact_from == NEVER:
+            return True  # There is no journal to ask.
+        found = (tables.get(oid) for tables in (self._changed, self._base, *self._journal.values()))
+        return any(known and known.shape and known.shape.name == name for known in found)
+
     def holder_of(self, name: Name, lsn: int) -> int | None:
         """Return the table that the consumer knows by this name."""
         oid = self._by_name.get(name)

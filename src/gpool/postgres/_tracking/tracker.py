@@ -24,7 +24,7 @@ from ...cdc import Event, Op
 from ...cdc._event import Subject, set_subject, subject_of
 from ...cdc._position import At
 from .._pgoutput.decoder import PREFIX, WATERMARK
-from .._pgoutput.facts import Facts
+from .._pgoutput.facts import Described, Facts
 from .._pgoutput.sequencer import Screen, Sequencer
 from .announcements import Announcement, departure, tracking_missing
 from .shapes import Json, Shape
@@ -104,6 +104,15 @@ class Tracker(Sequencer):
             self.paused_on, self.question = frame, self._tracking.save
         else:
             super()._commit(frame)
+
+    def _described(self, table: Described, frame: bytes) -> None:
+        lsn, memory = self._commit_lsn or 0, self._memory
+        is_known = memory[table.oid].shape is not None and not memory.is_guess(table.oid, lsn)
+        # A straggler's rows have an earlier name. Any other name was never announced, as when a
+        # schema is renamed while the table is being created in it.
+        if is_known and not memory.has_had_name(table.oid, table.name):
+            self._ledger.owe(table.oid, lsn)
+        super()._described(table, frame)
 
     def _fits(self, event: Event, lsn: int) -> bool:
         """Say whether the consumer can apply this change, and give it the name that it knows."""
