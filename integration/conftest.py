@@ -12,7 +12,7 @@ from gpool.testing import temporary_server
 from .support.mysql import run_mysql
 from .support.pgbouncer import run_pgbouncer
 from .support.proxy import run_proxy
-from .support.servers import temporary_database
+from .support.servers import keeping_connections, temporary_database
 
 ROOMY = {"max_connections": 250, "max_replication_slots": 30, "max_wal_senders": 30}
 
@@ -20,11 +20,10 @@ ROOMY = {"max_connections": 250, "max_replication_slots": 30, "max_wal_senders":
 @pytest.fixture(scope="session")
 def cluster():
     """The connection string of the server that tests share. Never stop or reconfigure it."""
-    if url := os.environ.get("DATABASE_URL"):
-        yield url
-    else:
-        with temporary_server(**ROOMY) as server:
-            yield server.conninfo
+    with ExitStack() as stack:
+        url = os.environ.get("DATABASE_URL")
+        url = url or stack.enter_context(temporary_server(**ROOMY)).conninfo
+        yield stack.enter_context(keeping_connections(url))
 
 
 @pytest.fixture(scope="session")
