@@ -10,6 +10,7 @@ import trio
 
 import gpool
 from gpool.testing import temporary_server
+from gpool.testing._server import _free_port
 
 from .support.servers import run_sql
 from .support.waiting import until
@@ -28,6 +29,10 @@ def test_a_server_takes_settings_restarts_and_vanishes():
         assert shown == [[("logical",)], [("7MB",)], [("it's",)]]
         [(folder,)] = run_sql(server.conninfo, "SHOW data_directory")
     assert not Path(folder).parent.exists()
+
+
+def test_a_port_is_not_given_out_again_before_its_server_has_started():
+    assert len({_free_port() for _ in range(500)}) == 500
 
 
 def test_a_bad_setting_or_folder_is_explained(monkeypatch):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -14,6 +13,7 @@ import pymysql
 import trustme
 
 from gpool.testing._programs import unprivileged
+from gpool.testing._server import _free_port
 
 # Runs the server until its own input closes, which it also does if this process is killed.
 KEEPER = 'folder=$1; shift; "$@" & read _; kill -9 $!; wait; rm -rf "$folder"'
@@ -62,8 +62,7 @@ def find_program():
 def run_mysql():
     program, account = find_program(), unprivileged()
     folder = Path(tempfile.mkdtemp(prefix="gpool-mysql-"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = MysqlServer(folder, listener.getsockname()[1])
+    server = MysqlServer(folder, _free_port())
     authority = trustme.CA()
     authority.cert_pem.write_to_path(server.ca)
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(folder / "cert")

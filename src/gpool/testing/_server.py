@@ -237,4 +237,8 @@ def _empty_server(programs: Path, port: object) -> Iterator[Server]:
 
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        # A connection that the listener's side closes first leaves the port in TIME_WAIT. For a
+        # while the system then offers it to nobody else, and yet a server can ask for it.
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
         return int(listener.getsockname()[1])
