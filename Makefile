@@ -13,18 +13,19 @@ BROKER ?= nats
 NATS_VERSION = v2.15.3
 CURRENT_NATS = $(CURDIR)/.nats/$(NATS_VERSION)/nats-server
 
-.PHONY: demo test test-mysql lint checks docs bench bench-replicas faults fuzz scale dialect
+.PHONY: demo test test-all test-mysql lint checks docs bench bench-replicas faults fuzz scale dialect
 .PHONY: bench-ddl bench-mirror bench-relay debezium relay-faults test-kafka test-nats current-nats
 
 demo: $(VENV)/.installed
 	@$(WITH_SERVER) docs/examples/tour.py
 
 # The tests spend much of their time waiting for servers, so four at once suit even two cores.
-test: $(VENV)/.group-test
+test: MARKS = not slow
+test test-all: $(VENV)/.group-test
 	@scripts/install pgbouncer
 	@scripts/install mariadb
 	@scripts/install nats-server
-	$(WITH_SERVER) -m pytest -q -n 4 $(ARGS)
+	$(WITH_SERVER) -m pytest -q -n 4 -m '$(MARKS)' $(ARGS)
 
 test-mysql: $(VENV)/.group-test
 	server=$${GPOOL_MYSQLD:-$$(scripts/conda-install mysql/8.4 mysql-server=8.4)/mysqld} && \

@@ -28,6 +28,7 @@ async def catch_up(stream, sink):
     return events
 
 
+@pytest.mark.slow
 async def test_migrations_during_loads_that_keep_being_left(source, admin, publication):
     (options, migrations), sink = publication, Sink()
     options |= {"incremental": True, "chunk_size": 1, "patience": 90}

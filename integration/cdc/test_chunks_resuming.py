@@ -42,6 +42,7 @@ async def test_from_a_checkpoint_no_range_is_read_again(source, heartbeats):
 
 
 @pytest.mark.parametrize("resume", ["checkpoint", "slot", "link"])
+@pytest.mark.slow
 async def test_a_busy_load_that_keeps_being_interrupted_is_exact(source, proxy, resume):
     source.sql(BUSY)
     copy, rng = Copy(is_exact=resume != "slot"), random.Random(1)

@@ -16,7 +16,7 @@ from ..support.waiting import until
 ROWS = int(os.environ.get("GPOOL_TEST_ROWS", 100_000))
 MIB = 2**20
 
-pytestmark = pytest.mark.timeout(180 + ROWS // 10_000)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180 + ROWS // 10_000)]
 
 # In a process of its own, so that its peak memory is the stream's alone.
 CONSUMER = """

@@ -212,6 +212,7 @@ async def test_a_replica_of_an_unlisted_primary_is_not_read(primary, new_standby
         assert await replica.fetchrow(SEES, id) == (True, port(primary))
 
 
+@pytest.mark.slow
 async def test_under_load_no_read_is_stale_and_no_write_goes_astray(primary, new_standby):
     a, b = new_standby(primary), new_standby(primary)
     reads, notes, deposed = Counter(), iter(range(10**9)), False

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 
+import pytest
 import trio
 
 from .helpers import assert_equal, mirroring, process_of
@@ -12,6 +13,7 @@ from .helpers import assert_equal, mirroring, process_of
 STEPS_IN_A_LIFE = 7
 
 
+@pytest.mark.slow
 async def test_a_mirror_follows_the_migrations_of_djangos_own_apps(source, copy):
     source.sql("CREATE PUBLICATION pub FOR ALL TABLES")
     command = [sys.executable, "-m", "integration.mirror.django_site", source.dsn]

@@ -50,6 +50,7 @@ def checksums(conninfo, tables):
     return sorted(run_sql(conninfo, " UNION ALL ".join(map(each.format, tables))))
 
 
+@pytest.mark.slow
 async def test_the_mirror_of_pgbench_is_exact_however_it_is_killed(source, sink, stored):
     pgbench, rng = find_programs() / "pgbench", random.Random(6)
     await trio.run_process([pgbench, "-i", "-I", "dtGp", source.dsn], capture_stderr=True)

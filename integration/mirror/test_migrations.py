@@ -31,6 +31,7 @@ def scripts(*lists):
 
 
 @lenient
+@pytest.mark.slow
 async def test_the_copy_is_equal_after_each_migration(source, copy):
     source.sql(stream.SETUP)
     async with mirroring(source, copy, **BY_NAME) as mirror:

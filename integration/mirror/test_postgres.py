@@ -292,6 +292,7 @@ async def test_a_commit_whose_answer_is_lost_is_not_repeated(source, copy):
     assert_equal(source, copy)
 
 
+@pytest.mark.slow
 async def test_a_first_load_of_many_tables_does_not_lock_them_all_at_once(source, copy):
     names = [f"t{number}" for number in range(120)]
     source.sql("".join(f"CREATE TABLE {name} (id int PRIMARY KEY);" for name in names))

@@ -28,6 +28,7 @@ from .helpers import (
 BAG = "CREATE TABLE bag (id int UNIQUE, name text); ALTER TABLE bag REPLICA IDENTITY FULL"
 
 
+@pytest.mark.slow
 async def test_kills_in_loads_changes_and_verification_leave_an_exact_copy(source, copy):
     source.sql(f"{BAG}; INSERT INTO bag SELECT generate_series(1, 20000)")
     source.sql("CREATE PUBLICATION pub FOR TABLE items, bag")

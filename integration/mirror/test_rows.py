@@ -55,6 +55,7 @@ CHANGES = [
 
 
 @pytest.mark.parametrize("schema_changes", [True, False])
+@pytest.mark.slow
 async def test_awkward_changes_give_an_equal_copy(source, copy, schema_changes):
     source.sql(AWKWARD)
     async with mirroring(source, copy, tables=TABLES, schema_changes=schema_changes) as mirror:
@@ -132,6 +133,7 @@ async def test_a_load_changes_over_at_once_and_keeps_the_users_objects(source, c
             assert (older(count), copy.sql(count)) == ([(3000,)], [(0,)])
 
 
+@pytest.mark.slow
 async def test_loads_and_verification_are_exact_while_the_source_is_written(source, copy):
     source.sql("CREATE TABLE bag (id int UNIQUE, name text); ALTER TABLE bag REPLICA IDENTITY FULL")
     source.sql("INSERT INTO bag SELECT generate_series(1, 1500)")

@@ -14,7 +14,7 @@ MIB = 2**20
 # What a full buffer, a batch and the driver may hold. The rows themselves are 500 MiB at most.
 ROOM = {"postgres": 100 * MIB, "duckdb": 600 * MIB}
 
-pytestmark = pytest.mark.timeout(180 + ROWS // 5_000)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180 + ROWS // 5_000)]
 
 # In a process of its own, so that its peak memory is the mirror's alone.
 MIRROR = """

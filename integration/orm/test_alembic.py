@@ -53,6 +53,7 @@ def alembic(dsn, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_autogenerate_upgrade_and_a_failed_migration(alembic, tmp_path, admin):
     (tmp_path / "models.py").write_text(MODELS)
     assert "added table 'orders'" in alembic("revision", "--autogenerate", "--rev-id", "first")

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 
 import httpx
+import pytest
 import trio
 
 from ..cluster.helpers import QUIET, port, value
@@ -62,6 +63,7 @@ class Load:
                     await trio.sleep(0.05)
 
 
+@pytest.mark.slow
 async def test_the_service_outlives_its_primary(new_server, new_standby):
     primary = new_server(**QUIET)
     # The standby has each commit at once but shows it late, so a read without `after` is stale.

@@ -23,6 +23,7 @@ async def test_the_cache_keeps_its_capacity_on_the_server(dsn):
         assert await pool.fetchval(PREPARED, prepare=False) == 3
 
 
+@pytest.mark.slow
 async def test_long_statements_fill_no_cache(dsn):
     def held():
         gc.collect()

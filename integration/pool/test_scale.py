@@ -59,6 +59,7 @@ trio.run(main)
 @pytest.mark.parametrize(
     "call", ["query", "cursor", "copy_out", "copy_from", "copy_in", "executemany"]
 )
+@pytest.mark.slow
 def test_memory_is_flat_and_other_tasks_run(dsn, admin, proxy, call, throttled):
     admin.execute("CREATE UNLOGGED TABLE sink (id int, name text)")
     proxy.rate = 40_000_000

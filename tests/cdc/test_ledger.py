@@ -75,6 +75,7 @@ BUGS = {
 
 
 @pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     incremental, *patch = BUGS[bug]
     monkeypatch.setattr(*patch)

@@ -33,6 +33,7 @@ async def consuming(source, path):
         yield it
 
 
+@pytest.mark.slow
 async def test_a_consumer_that_is_killed_at_any_moment_ends_exact(source, admin, tmp_path):
     source.sql("CREATE PUBLICATION pub FOR TABLE items")
     source.insert(1, 3)
