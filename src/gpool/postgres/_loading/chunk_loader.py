@@ -30,7 +30,7 @@ from .._catalog import activity, unlocked
 from .._catalog.activity import Writers
 from .._catalog.unlocked import Description
 from .._pgoutput.sequencer import Arrival, Sequencer
-from .._source.connection import ReplicationConnection, is_transient
+from .._source.connection import NotPrimaryError, ReplicationConnection, is_transient
 from .._source.options import Config, Request
 from .._source.outage import Outage
 from .._tracking.tracker import EVERY_TABLE
@@ -120,7 +120,7 @@ class ChunkLoader:
             raise
 
     async def _wait_to_retry(self, error: Exception) -> None:
-        if not is_transient(error):
+        if not (is_transient(error) or isinstance(error, NotPrimaryError)):
             raise error
         if isinstance(error, ReadBrokeOff) and not self._patience.is_exhausted:
             return  # That is no outage. If there is one, connecting again will show it.

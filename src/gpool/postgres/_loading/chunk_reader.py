@@ -18,7 +18,7 @@ from .._catalog import unlocked
 from .._catalog.queries import literal, query
 from .._catalog.unlocked import Description
 from .._pgoutput.decoder import PREFIX
-from .._source.connection import ReplicationConnection, ordinary_link
+from .._source.connection import NotPrimaryError, ReplicationConnection, ordinary_link
 from .._source.history import History
 from .._source.options import Config
 from .._wire.link import IDLE, Link, check
@@ -90,7 +90,7 @@ async def require_watermarks(control: Link, source: History) -> None:
         [(system_id,)] = await query(control, "SELECT system_identifier FROM pg_control_system()")
         is_elsewhere |= system_id % 2**64 != source.system_id
     if is_standby or is_elsewhere:
-        raise ServerConfigError(
+        raise NotPrimaryError(
             "incremental=True writes messages into the log, and only this database's primary "
             "can: point control_conninfo at it"
         )
@@ -136,6 +136,8 @@ async def open_reader(
         link = primary = await stack.enter_async_context(stream.pinned_link())
         if stream.history.is_standby or config.control is not config.source:
             primary = await stack.enter_async_context(ordinary_link(config.control))
+            with stream.expecting_answers():  # Only the primary knows a table's open writers.
+                await require_watermarks(primary, stream.history)
         # Schema tracking knows better which of those changes call for a new load.
         describing = unlocked.describing(
             link, config.publication, with_membership=not config.schema_changes

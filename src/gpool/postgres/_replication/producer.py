@@ -10,7 +10,7 @@ from ..._util.backoff import Backoff
 from ...cdc import LSN, StreamStatistics
 from .._catalog import activity
 from .._catalog.publications import Published
-from .._source.connection import CLEANUP_TIMEOUT, is_transient, ordinary_link
+from .._source.connection import CLEANUP_TIMEOUT, NotPrimaryError, is_transient, ordinary_link
 from .._source.options import table_names
 from .._sql.names import Table, TableName
 from .._tracking.tracker import EVERY_TABLE
@@ -123,6 +123,8 @@ class Producer:
                     if config.schema_changes:  # A migration that fired no trigger counts too.
                         await self._parts.tracking.catch_up(link, None)
                     return await activity.log_end(link)
+            except NotPrimaryError:
+                pass  # The watch meets this too, and ends the stream if it lasts.
             except psycopg.Error as error:
                 if not is_transient(error):
                     raise

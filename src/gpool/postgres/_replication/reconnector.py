@@ -4,7 +4,7 @@ import trio
 
 from ..._api.instrument import StreamReconnected
 from ...cdc import SlotInUseError
-from .._source.connection import is_transient
+from .._source.connection import NotPrimaryError, is_transient
 from .._wire.connect import ConnectError
 from .parts import Parts
 
@@ -36,16 +36,21 @@ class Reconnector:
 
     async def link_failed(self, error: Exception) -> None:
         """Return when it is time for the next attempt, or raise if there is to be none."""
-        # A first connection that fails is more likely a mistake than an outage.
-        if not (self._has_connected and (is_transient(error) or isinstance(error, SlotInUseError))):
+        if not self._may_pass(error):
             raise error
         if self.started.is_set() and self._lost_link is None:
             self._lost_link = error, trio.current_time()
         if await self._parts.outage.wait_to_retry():
             return
-        if isinstance(error, SlotInUseError):
+        if isinstance(error, SlotInUseError | NotPrimaryError):
             raise error
         raise ConnectError(
             "the stream could not go on within reconnect_timeout "
             f"({self._parts.config.reconnect_timeout:g} s): {error}"
         ) from error
+
+    def _may_pass(self, error: Exception) -> bool:
+        if isinstance(error, NotPrimaryError):
+            return self.started.is_set()
+        # A first connection that fails is more likely a mistake than an outage.
+        return self._has_connected and (is_transient(error) or isinstance(error, SlotInUseError))

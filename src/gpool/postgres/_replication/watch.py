@@ -10,8 +10,9 @@ import trio
 
 from ..._util.observers import Observers
 from ...cdc import PositionLostError, PublicationWarning, ServerConfigError
-from .._source.connection import ordinary_link
+from .._source.connection import NotPrimaryError, ordinary_link
 from .._source.options import Config
+from .._source.outage import Outage
 from .._tracking.generated import unsent_columns
 from .._tracking.tracking import Tracking
 from .._wire.link import Link
@@ -40,6 +41,7 @@ class Watch:
         self._unsent: set[str] = set()
         self._woken = trio.Event()
         self._next_comparison = 0.0
+        self._without_primary = Outage(config.reconnect_timeout)
 
     def wake(self) -> None:
         """Ask for a look soon, because a table has changed."""
@@ -76,9 +78,13 @@ class Watch:
         compare = was_woken or started >= self._next_comparison
         try:
             await tracking.check(link, compare=compare)
+        except NotPrimaryError as error:
+            return None if await self._without_primary.wait_to_retry() else error  # noqa: ASYNC120
         except (ServerConfigError, PositionLostError) as error:
             return error
-        if compare:  # This describes every table, so it takes at most a small share of the time.
+        if compare:
+            self._without_primary.end()
+            # This describes every table, so it takes at most a small share of the time.
             now = trio.current_time()
             self._next_comparison = now + (now - started) * 2 * _REST
         return None

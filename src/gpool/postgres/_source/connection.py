@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import psycopg
 import trio
 
+from ...cdc import ServerConfigError
 from .._catalog.queries import query, require_logical, require_version, version_of
 from .._pgoutput.values import CODECS
 from .._wire.connect import Connector
@@ -126,6 +127,14 @@ class ReplicationConnection:
             yield
             return
         raise psycopg.OperationalError(f"the server has been silent for {seconds:g} s")
+
+
+class NotPrimaryError(ServerConfigError):
+    """A write has reached a server that takes none.
+
+    When a stream starts, that is a mistake. Later it may be a standby that is about to be
+    promoted, so it counts as an outage.
+    """
 
 
 def is_transient(error: BaseException) -> bool:

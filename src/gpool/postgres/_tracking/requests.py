@@ -10,6 +10,7 @@ from psycopg import errors
 
 from ...cdc import LSN, ServerConfigError
 from .._catalog.queries import array, query
+from .._source.connection import NotPrimaryError
 from .._wire.link import Link
 from .announcements import Installation
 from .shapes import Json, Name, Shape
@@ -102,7 +103,7 @@ async def wait_for_standbys(link: Link) -> None:
         await trio.sleep(0.01)
 
 
-def needs_primary() -> ServerConfigError:
-    return ServerConfigError(
+def needs_primary() -> NotPrimaryError:
+    return NotPrimaryError(
         "schema_changes=True must write to the primary: point control_conninfo at it"
     )
