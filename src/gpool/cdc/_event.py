@@ -398,6 +398,11 @@ def set_subject(event: Event, subject: Subject) -> None:
     event._subject = subject
 
 
+def position_of(event: Event) -> At:
+    """Return the numbers of `event.position`, without the cost of checking them again."""
+    return event._at
+
+
 def size_of(event: Event) -> int:
     return event._size
 

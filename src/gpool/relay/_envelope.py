@@ -11,12 +11,15 @@ from importlib.metadata import PackageNotFoundError, version
 from json.encoder import encode_basestring as string
 
 from ..cdc import Event, Op
+from ..cdc._event import position_of, rows_of, subject_of
 from ._format import TableFormat
 from ._sink import SinkRecord
 from ._topics import table_topic
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_CODES = {Op.INSERT: "c", Op.UPDATE: "u"}
+_MESSAGE = Op.MESSAGE  # Looking up an enum's member is slow before Python 3.12.
 _MOST_TABLES = 10_000  # Tables can come and go for ever, so the cache has a limit.
 
 
@@ -48,13 +51,15 @@ class Envelopes:
 
     def records(self, event: Event) -> list[SinkRecord]:
         """Return the records of an event whose values are text. Some marks have none."""
-        op = event.op
-        if op is Op.MESSAGE:
+        op, subject = event.op, subject_of(event)
+        if op is _MESSAGE:
             return [self._message(event)]
-        if not event.table:
+        if not subject.table:
             return []
-        table = self._table(event)
-        before, after = event.before, event.after
+        table = self._tables.get((subject.schema, subject.table))
+        if table is None or table.columns is not subject.columns:
+            table = self._new_format(event)
+        before, after = rows_of(event)
         if after is None and before is None:
             return self._mark(event, table)
         rest = self._rest(event, table.source)
@@ -63,10 +68,8 @@ class Envelopes:
             return _delete(table, old_key, table.value(before, None, "d", rest))
         key = table.key(after)
         if before is None or old_key == key:
-            code = "c" if op is Op.INSERT else "u" if op is Op.UPDATE else "r"
-            return [
-                SinkRecord(table.topic, key, table.value(before, after, code, rest), table.name)
-            ]
+            value = table.value(before, after, _CODES.get(op, "r"), rest)
+            return [SinkRecord(table.topic, key, value, table.name)]
         # The two keys may belong to different partitions, so each gets a record of its own.
         delete, tombstone = _delete(table, old_key, table.value(before, None, "d", rest))
         create = SinkRecord(table.topic, key, table.value(None, after, "c", rest), table.name)
@@ -77,13 +80,11 @@ class Envelopes:
             create._replace(headers=(("__debezium.oldkey", table.key_in_header(before)),)),
         ]
 
-    def _table(self, event: Event) -> TableFormat:
-        name = event.schema, event.table
-        table = self._tables.get(name)
-        if table is None or table.columns is not event.columns:
-            if len(self._tables) >= _MOST_TABLES:
-                self._tables.clear()
-            table = self._tables[name] = self._form(self._prefix, event, self._masked(event))
+    def _new_format(self, event: Event) -> TableFormat:
+        if len(self._tables) >= _MOST_TABLES:
+            self._tables.clear()
+        table = self._form(self._prefix, event, self._masked(event))
+        self._tables[event.schema, event.table] = table
         return table
 
     def _mark(self, event: Event, table: TableFormat) -> list[SinkRecord]:
@@ -116,9 +117,9 @@ class Envelopes:
             # It is part of a load. Its position is the one from before that, and says nothing.
             place = '"snapshot":"true","sequence":null,"lsn":null'
         else:
-            position = event.position
-            lsn = int.__repr__(position.lsn)
-            sequence = f'"[\\"{lsn}\\",\\"{position.index}\\"]"'
+            number, index = position_of(event)
+            lsn = int.__repr__(number)
+            sequence = f'"[\\"{lsn}\\",\\"{index}\\"]"'
             place = f'"snapshot":"false","sequence":{sequence},"lsn":{lsn}'
         return f'"source":{{{self._transaction},{table},{place}}},"transaction":null,{self._now}'
 
