@@ -71,6 +71,14 @@ ORDER BY number
 
 Members = dict[int, TableName]
 
+_PARTITIONED = """
+SELECT partrelid, (
+  SELECT c.oid::regclass::text FROM pg_class c
+  JOIN pg_publication_namespace ON pnnspid = relnamespace JOIN pg_publication p ON p.oid = pnpubid
+  WHERE c.oid = partrelid AND pubname = {})
+FROM pg_partitioned_table
+"""
+
 
 @dataclass(frozen=True)
 class Published:
@@ -99,6 +107,11 @@ class Relatives(NamedTuple):
 
     def any_in(self, oids: set[int]) -> bool:
         return not oids.isdisjoint([self.oid, *self.partitions, *self.ancestors])
+
+
+async def partitioned_tables(link: Link, name: str) -> dict[int, str | None]:
+    """Return every partitioned table's OID, with its name if its schema is in the publication."""
+    return dict(await query(link, _PARTITIONED, name))
 
 
 async def published(link: Link, name: str) -> Published:

@@ -90,6 +90,10 @@ BEGIN
   END IF;
   IF request ? 'announce' THEN
     rels := ARRAY(SELECT jsonb_array_elements_text(request -> 'announce')::oid);
+    IF EXISTS (SELECT FROM pg_class WHERE oid = ANY (rels) AND (relkind = 'p' OR relispartition))
+    THEN
+      PERFORM gpool_tracking.refresh_senders();  -- It may have been moved unseen.
+    END IF;
     PERFORM gpool_tracking.emit(
       VARIADIC gpool_tracking.announcements(rels, rels, '{}', NULL, NULL));
   END IF;

@@ -144,6 +144,23 @@ BEGIN
     FROM jsonb_each(gpool_tracking.spelling(types)) WHERE value <> was -> key HAVING count(*) > 0);
 END $$;
 
+-- A sender remembers which tables it leaves out. When a partitioned table moves into a published
+-- schema, PostgreSQL fails to make it forget the partitions, and their rows never come. Creating a
+-- publication (up to 17) or a schema (from 16) makes it forget everything, even if that is undone.
+CREATE FUNCTION gpool_tracking.refresh_senders() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  IF EXISTS (SELECT FROM gpool_tracking.published_schemas() WHERE nsp <> 0) THEN
+    EXECUTE format('CREATE PUBLICATION %1$I; CREATE SCHEMA %1$I', 'gpool_' || gen_random_uuid());
+    RAISE no_data_found;
+  END IF;
+EXCEPTION WHEN no_data_found THEN
+END $$;
+
+CREATE FUNCTION gpool_tracking.schema_of(rel oid) RETURNS oid LANGUAGE plpgsql VOLATILE AS $$
+BEGIN
+  RETURN (SELECT relnamespace FROM pg_class WHERE oid = rel);
+END $$;
+
 CREATE OR REPLACE FUNCTION gpool_tracking.on_ddl() RETURNS event_trigger LANGUAGE plpgsql STABLE
 SECURITY DEFINER AS $$
 DECLARE
@@ -208,6 +225,13 @@ BEGIN
     -- A partition that was dropped has its ancestors only in this view of the catalog.
     rels := rels || gpool_tracking.ancestors(rels) || gpool_tracking.users(
       types || ARRAY(SELECT reltype FROM pg_class WHERE oid = ANY (rels) AND reltype <> 0));
+
+    IF EXISTS (
+      SELECT FROM pg_class
+      WHERE oid = ANY (rels) AND relkind = 'p' AND relnamespace <> gpool_tracking.schema_of(oid))
+    THEN
+      PERFORM gpool_tracking.refresh_senders();
+    END IF;
 
     -- Version 1 noted a rewrite in a setting, and one may have been running during the upgrade.
     -- Anyone can set it, so it counts only for the tables of this command.
