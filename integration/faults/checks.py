@@ -46,7 +46,7 @@ WHERE relkind = 'r' AND relnamespace::regnamespace::text ~ '^(whole|listed|hidde
 _COLUMNS = """
 SELECT attname, format_type(atttypid, atttypmod), EXISTS (
     SELECT FROM pg_index WHERE indrelid = attrelid AND indisprimary AND attnum = ANY (indkey))
-FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
+FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attname
 """
 
 
@@ -99,9 +99,9 @@ async def compare_copies(site, sink, folder, record):
 
 
 def _read_tables(conninfo, which):
-    """Return each table's columns, row count and checksum."""
+    """Return each table's columns, row count and checksum, whatever the columns' order."""
     with psycopg.connect(conninfo, application_name="admin") as conn:
-        checksum = "SELECT count(*), sum(hashtextextended(t::text, 0)) FROM {} t"
+        checksum = "SELECT count(*), sum(hashtextextended(to_jsonb(t)::text, 0)) FROM {} t"
         return {
             name: (
                 conn.execute(_COLUMNS, [name]).fetchall(),
