@@ -1,5 +1,7 @@
 """Between a primary's end and a standby's promotion, a stream's own writes reach a standby."""
 
+from contextlib import asynccontextmanager
+
 import psycopg
 import pytest
 
@@ -33,17 +35,24 @@ def site(new_server, new_standby):
         yield source, new_standby(primary), proxy
 
 
-@pytest.mark.parametrize("cause", CAUSES)
-async def test_a_stream_waits_for_a_server_that_takes_its_writes(site, sink, cause, monkeypatch):
-    refusals = []
-    monkeypatch.setattr(NotPrimaryError, "__init__", lambda _, text: refusals.append(text))
-    (source, standby, proxy), (act, expected) = site, CAUSES[cause]
-    options = {"control_conninfo": proxy.dsn, "incremental": True, "patience": 60}
+@asynccontextmanager
+async def writing_to_the_standby(site, sink, cause, **options):
+    (source, standby, proxy), (act, _) = site, CAUSES[cause]
+    options |= {"control_conninfo": proxy.dsn, "incremental": True}
     async with loaded(source, sink, **options) as stream:
         await replayed(source, standby)
         proxy.point_at(standby.conninfo)
         proxy.cut()
         act(source, stream)
+        yield stream
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+async def test_a_stream_waits_for_a_server_that_takes_its_writes(site, sink, cause, monkeypatch):
+    refusals = []
+    monkeypatch.setattr(NotPrimaryError, "__init__", lambda _, text: refusals.append(text))
+    (source, _, proxy), (_, expected) = site, CAUSES[cause]
+    async with writing_to_the_standby(site, sink, cause, patience=60) as stream:
         await until(lambda: len(refusals) > 1)
         proxy.point_at(source.dsn)
         events = await apply_until(stream, sink, lambda event: summary([event]) == expected[-1:])
@@ -53,13 +62,7 @@ async def test_a_stream_waits_for_a_server_that_takes_its_writes(site, sink, cau
 
 @pytest.mark.parametrize("cause", CAUSES)
 async def test_a_stream_raises_if_no_such_server_comes(site, sink, cause):
-    (source, standby, proxy), (act, _) = site, CAUSES[cause]
-    options = {"control_conninfo": proxy.dsn, "incremental": True, "reconnect_timeout": 0.3}
-    async with loaded(source, sink, **options) as stream:
-        await replayed(source, standby)
-        proxy.point_at(standby.conninfo)
-        proxy.cut()
-        act(source, stream)
+    async with writing_to_the_standby(site, sink, cause, reconnect_timeout=0.3) as stream:
         kind = ConnectError if cause == "load" else ServerConfigError
         with pytest.raises(kind, match="point control_conninfo at it"):
             async for _ in stream:
