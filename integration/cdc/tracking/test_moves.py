@@ -52,3 +52,12 @@ async def test_without_tracking_a_warning_names_the_remedy(source, recwarn):
         source.sql(remedy)
         source.sql("INSERT INTO inside.parts VALUES (2)")
         assert ids(await take(stream, 1)) == [2]
+
+
+async def test_publishing_the_schema_is_no_move(source, recwarn):
+    source.sql(TABLES)
+    async with source.stream(tables=[], schemas=["inside"]):
+        source.sql("""ALTER PUBLICATION pub ADD TABLES IN SCHEMA outside;
+            CREATE TABLE inside.keyless (n int)""")
+        await until(lambda: any("keyless" in str(w.message) for w in recwarn))  # It has looked.
+    assert not any("has come into" in str(w.message) for w in recwarn)

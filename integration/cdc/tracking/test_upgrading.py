@@ -17,6 +17,7 @@ from ...support.waiting import until
 from ..test_migrations import following
 from ..test_tracking import TRACES
 from .helpers import converge, load, loaded, stored, summary
+from .test_moves import MOVE, PUBLICATION, TABLES
 
 ROOT = Path(__file__).parents[3]
 VERSION = """
@@ -208,3 +209,14 @@ async def test_either_version_can_be_removed(source, version_1_sql):
         source.sql(sql)
         source.sql(schema_tracking_sql(remove=True))
         assert source.value(TRACES) == 0
+
+
+@pytest.mark.postgres(15)
+async def test_version_1_warns_of_a_partitioned_table_that_moves_in(
+    source, version_1_sql, sink, recwarn
+):
+    source.sql(version_1_sql)
+    source.sql(f"{TABLES}; {PUBLICATION})")
+    async with loaded(source, sink, create_publication=False):
+        source.sql(MOVE)
+        await until(lambda: any("has come into a published" in str(w.message) for w in recwarn))

@@ -72,11 +72,10 @@ ORDER BY number
 Members = dict[int, TableName]
 
 _PARTITIONED = """
-SELECT partrelid, (
-  SELECT c.oid::regclass::text FROM pg_class c
-  JOIN pg_publication_namespace ON pnnspid = relnamespace JOIN pg_publication p ON p.oid = pnpubid
-  WHERE c.oid = partrelid AND pubname = {})
-FROM pg_partitioned_table
+SELECT c.oid, relnamespace, c.oid::regclass::text, relnamespace IN (
+  SELECT pnnspid FROM pg_publication_namespace JOIN pg_publication p ON p.oid = pnpubid
+  WHERE pubname = {})
+FROM pg_partitioned_table, LATERAL (SELECT * FROM pg_class WHERE oid = partrelid OFFSET 0) c
 """
 
 
@@ -109,9 +108,17 @@ class Relatives(NamedTuple):
         return not oids.isdisjoint([self.oid, *self.partitions, *self.ancestors])
 
 
-async def partitioned_tables(link: Link, name: str) -> dict[int, str | None]:
-    """Return every partitioned table's OID, with its name if its schema is in the publication."""
-    return dict(await query(link, _PARTITIONED, name))
+class Partitioned(NamedTuple):
+    oid: int
+    schema_oid: int
+    name: str
+    is_in_published_schema: bool
+
+
+async def partitioned_tables(link: Link, name: str) -> list[Partitioned]:
+    """Return all that the database has, unless the server is too old to publish a schema."""
+    rows = await query(link, _PARTITIONED, name) if link.pgconn.server_version >= 150000 else []
+    return [Partitioned(*row) for row in rows]
 
 
 async def published(link: Link, name: str) -> Published:

@@ -20,7 +20,7 @@ from .._source.connection import CLEANUP_TIMEOUT, is_transient
 from .._source.options import Config
 from .._sql import oneshot
 from .._sql.names import TableName, quote
-from .._tracking import installation, tracking, version_1
+from .._tracking import installation, requests, tracking, version_1
 from .._wire.link import Link
 
 Args = TypeVarTuple("Args")
@@ -50,7 +50,7 @@ class Publisher:
         # Each listed name, with the OID of the published table that it last stood for.
         self._listed: dict[TableName, int | None] = dict.fromkeys(config.tables)
         self._departed: set[TableName] = set()  # Listed names that were once published.
-        self._outside: set[int] = set()  # Partitioned tables in schemas that are not published.
+        self._outside: dict[int, int] = {}  # Each partitioned table's schema, if not published.
         self._complaints: set[str] = set()
 
     async def enter(self) -> None:
@@ -151,24 +151,23 @@ class Publisher:
         for table, each in related.items():
             if message := await self._check_listed(table, each, oids):
                 messages.append(message)
-        if config.schemas and not config.schema_changes:
+        if not (config.schema_changes and await requests.exist(link)):
             messages += await self._look_for_moved_tables(link)
         fresh = [message for message in messages if message not in self._complaints]
         self._complaints = set(messages)
         return fresh
 
     async def _look_for_moved_tables(self, link: Link) -> list[str]:
-        """Warn of the bug that schema tracking works around, in `refresh_senders`."""
+        """Warn of the bug that version 2 of schema tracking works around, in `refresh_senders`."""
         publication, outside = self._config.publication, self._outside
         found = await publications.partitioned_tables(link, publication)
-        self._outside = {oid for oid, name in found.items() if name is None}
+        self._outside = {t.oid: t.schema_oid for t in found if not t.is_in_published_schema}
         return [
-            f"the partitioned table {name} has come into a published schema. If it was moved "
-            "there, a bug in PostgreSQL can keep its changes from arriving. Run ALTER PUBLICATION "
-            f"{quote(publication)} ADD TABLE {name} and call request_snapshot(), or pass "
-            "schema_changes=True"
-            for oid, name in found.items()
-            if name is not None and oid in outside
+            f"the partitioned table {name} has come into a published schema by SET SCHEMA, after "
+            "which a bug in PostgreSQL can keep its changes from arriving. Run ALTER PUBLICATION "
+            f"{quote(publication)} ADD TABLE {name}, and call request_snapshot()"
+            for oid, schema_oid, name, is_published in found
+            if is_published and outside.get(oid, schema_oid) != schema_oid
         ]
 
     async def _check_listed(
