@@ -33,7 +33,9 @@ async def draw(mirror: Mirror) -> None:
         while True:
             now = mirror.statistics()
             label, done, total = f"following, {now.lag:.1f} s behind", now.changes, now.changes
-            if loading := [table for table in now.tables if table.state != "live"]:
+            if not now.tables:
+                label = "looking for tables"
+            elif loading := [table for table in now.tables if table.state != "live"]:
                 table = max(loading, key=lambda table: table.estimated_rows or 0)
                 label, done = f"loading {table.schema}.{table.table}", table.loaded_rows
                 total = max(done, table.estimated_rows or 0)
