@@ -41,6 +41,79 @@ async def test_closing_with_a_statement_a_forgotten_lease_and_waiters(dsn, admin
     await pool.aclose()
 
 
+# It outlasts one cancel, as does any statement that a cancel overtakes on the way to the server.
+STUBBORN = """
+CREATE FUNCTION stubborn() RETURNS int LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN count(pg_sleep(600));
+EXCEPTION WHEN query_canceled THEN
+    RETURN count(pg_sleep(600));
+END $$;
+CREATE TABLE at_commit (n int);
+CREATE TABLE at_once (n int, m int DEFAULT stubborn());
+CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql
+    AS 'BEGIN PERFORM stubborn(); RETURN NEW; END';
+CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON at_commit
+    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION stall()
+"""
+
+
+async def read_all(block):
+    async with block as items:
+        async for _ in items:
+            pass
+
+
+async def in_a_transaction(conn, sql):
+    async with conn.transaction() as tx:
+        await tx.execute(sql)
+
+
+CALLS = {
+    "script": lambda x: x.execute("SELECT stubborn()"),
+    "fetch": lambda x: x.fetch("SELECT stubborn() + $1", 1),
+    "executemany": lambda x: x.executemany("INSERT INTO at_once VALUES ($1)", [(1,), (2,)]),
+    "copy_from": lambda x: x.copy_from("at_once", ["n"], [(1,)]),
+    "copy_out": lambda x: read_all(x.copy_out("COPY (SELECT stubborn()) TO STDOUT")),
+    "query": lambda x: read_all(x.query("SELECT stubborn()")),
+    "transaction": lambda x: in_a_transaction(x, "SELECT stubborn()"),
+    "commit": lambda x: in_a_transaction(x, "INSERT INTO at_commit VALUES (1)"),
+}
+
+
+async def expect_failure(call, x):
+    with pytest.raises(gpool.Error):
+        await call(x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [*CALLS.values(), lambda pool: pool.multiplexed.fetch("SELECT stubborn()")],
+    ids=[*CALLS, "multiplexed"],
+)
+async def test_closing_goes_on_until_a_running_statement_has_stopped(dsn, admin, call):
+    admin.execute(STUBBORN)
+    async with trio.open_nursery() as nursery:
+        async with gpool.open_pool(dsn, close_timeout=0, cleanup_timeout=20) as pool:
+            nursery.start_soon(expect_failure, call, pool)
+            await until(lambda: sleeping(admin))
+        assert backends(admin) == set()
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+async def test_a_discarded_connection_keeps_its_place_until_its_statement_has_stopped(
+    dsn, admin, call
+):
+    admin.execute(STUBBORN)
+    async with gpool.open_pool(dsn, max_conns=1, cleanup_timeout=20) as pool:
+        async with pool.acquire() as conn, trio.open_nursery() as nursery:
+            nursery.start_soon(expect_failure, call, conn)
+            await until(lambda: sleeping(admin))
+            conn.discard()
+        successor = await pool.fetchval("SELECT pg_backend_pid()")
+        assert backends(admin) == {successor}
+
+
 async def test_a_lease_may_finish_its_work_during_the_grace(dsn, admin, items):
     async def writer(task_status):
         async with pool.transaction() as tx:

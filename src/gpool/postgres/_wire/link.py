@@ -6,6 +6,8 @@ Invariants:
   The exception is a `SharedSession`, which drives libpq itself and borrows only the waits.
 - A wait can be cancelled without losing anything: what was read stays in libpq or in
   `_results`, so `collect` can be called again and `interrupt` can take over.
+- The driving task only ever hangs up. The socket is left for the link's owner to close, whose
+  `aclose` may be waiting on it to learn that the statement has stopped.
 - Every failure of the link itself is a `psycopg.OperationalError`.
 """
 
@@ -252,7 +254,7 @@ class Link:
                     if status in COPYING:
                         break
         except psycopg.OperationalError:
-            self.close()
+            self.hang_up()
             check(results)  # The server's last words say more than "connection closed".
             raise
         self._results = []
