@@ -170,6 +170,8 @@ async def watch_memory(seconds, record):
     readings = []
     for _ in range(10):
         await trio.sleep(seconds / 10)
+        if record.consumer_crashed:
+            return  # The run has failed already, and should not wait out its time.
         readings.append(resident_mib())
     print("resident MiB at each tenth:", *(f"{reading:.1f}" for reading in readings))
     record.expect(seconds < 600 or readings[-1] <= readings[2] * 1.1, "memory grew after warm-up")
