@@ -37,6 +37,7 @@ SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 WHERE application_name = 'gpool' ORDER BY random() LIMIT 1
 """
 LONGEST_LOAD = 60  # Seconds. After that, it has been forgotten or will never end.
+CHUNKS, SNAPSHOT = "in chunks", "by one snapshot"
 
 
 def small(rng):
@@ -72,6 +73,7 @@ class Run:
     def __init__(self, server, proxy, folder, rng, bug):
         self.server, self.proxy, self.rng = server, proxy, rng
         self.arguments = proxy.dsn, server.conninfo, str(Path(folder, "copy")), bug
+        self.kinds = [CHUNKS] if bug else [CHUNKS, CHUNKS, CHUNKS, SNAPSHOT]
         self.loads, self.faults, self.violation = Counter(), Counter(), None
         self.last_load = trio.current_time()
 
@@ -81,16 +83,22 @@ class Run:
             nursery.start_soon(keep_running, dsn, lambda: small(rng), 0.003)
             nursery.start_soon(keep_running, dsn, lambda: slow(rng), 0.05)
             nursery.start_soon(keep_running, f"{dsn} application_name=x", lambda: RELEASE, 0.05)
-            while trio.current_time() < deadline and self.violation is None:
-                await self.one_life()
+            while self.violation is None and (kinds := self.kinds_to_run(deadline)):
+                await self.one_life(kind := rng.choice(kinds))
                 if trio.current_time() > self.last_load + LONGEST_LOAD:
-                    self.violation = "no load ends"
+                    self.violation = f"no load {kind} ends"
             await trio.to_thread.run_sync(self.server.stop, "immediate")  # That frees the writers.
             nursery.cancel_scope.cancel()
 
-    async def one_life(self):
+    def kinds_to_run(self, deadline):
+        """After the deadline the run goes on, until it has checked a load of each kind."""
+        if trio.current_time() < deadline:
+            return self.kinds
+        return [kind for kind in self.kinds if not self.loads[kind]]
+
+    async def one_life(self, kind):
         """Start a consumer, let some faults hit it, and kill it."""
-        command = [sys.executable, "-m", f"{__package__}.consumer", str(self.rng.random())]
+        command = [sys.executable, "-m", f"{__package__}.consumer", str(self.rng.random()), kind]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         process = await trio.lowlevel.open_process([*command, *self.arguments], **pipes)
         async with process.stdout, process.stderr:
@@ -114,7 +122,7 @@ class Run:
                     await process.wait()
                     return False
                 if letter != b".":
-                    self.loads["in chunks" if letter == b"c" else "by one snapshot"] += 1
+                    self.loads[CHUNKS if letter == b"c" else SNAPSHOT] += 1
                     self.last_load = trio.current_time()
         return True
 
@@ -150,7 +158,7 @@ def main(seed, seconds, planted=None):
     if planted is None:
         found = run(seed, float(seconds))
         print(f"seed {seed}: loads checked {dict(found.loads)}, faults {dict(found.faults)}")
-        return found.violation or (0 if found.loads else "no load was checked")
+        return found.violation or 0
     missed = 0
     for bug in BUGS if planted == "planted" else [planted]:
         started, found = time.monotonic(), run(seed, float(seconds), bug)

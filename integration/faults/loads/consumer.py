@@ -80,13 +80,13 @@ async def follow(stream, copy, path, dsn, rng):
         store(copy, path)
 
 
-async def main(seed, dsn, direct, path, bug):
+async def main(seed, kind, dsn, direct, path, bug):
     rng, path = random.Random(seed), Path(path)
     chunk_loader.write_watermark = write_watermark_late
     if bug:
         setattr(*BUGS[bug])
     copy = pickle.loads(path.read_bytes()) if path.exists() else Copy()
-    copy.is_incremental = bool(bug) or rng.random() < 0.75
+    copy.is_incremental = kind == "in chunks"
     await run_until_it_works(direct, "ALTER PUBLICATION pub SET TABLE other, busy")
     options = {"slot_name": "loads", "publication_name": "pub", "messages": True}
     options |= {"chunk_size": 20, "standby_interval": 0.2}
