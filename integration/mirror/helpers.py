@@ -40,9 +40,9 @@ async def running(subscriber, target, schema_map=None):
             yield await nursery.start(run)
             nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:
-        # A caller of the handle may hear of the run's end before it is cancelled.
-        errors = [e for e in group.exceptions if "mirror has stopped" not in str(e)]
-        raise (errors or group.exceptions)[0]  # noqa: B904
+        # A run that fails cancels the callers of its handle, so they add no error of their own.
+        assert not any("mirror has stopped" in str(error) for error in group.exceptions)
+        raise group.exceptions[0]  # noqa: B904
 
 
 async def catch_up(source, copy, **options):

@@ -176,6 +176,16 @@ async def test_verify_finds_each_kind_of_difference_and_mends_nothing(source, co
         await mirror.verify()
 
 
+@pytest.mark.parametrize("call", ["caught_up", "verify", "copy_sequences"])
+async def test_a_caller_that_is_cancelled_with_its_mirror_gets_no_error(source, pg_copy, call):
+    async with mirroring(source, pg_copy) as mirror:
+        pass
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        await getattr(mirror, call)()
+    assert scope.cancelled_caught
+
+
 async def test_verify_gives_no_false_alarm_when_a_migration_comes_in_the_middle(source, copy):
     source.insert(1, 2000)
     async with mirroring(source, copy, chunk_size=20) as mirror, trio.open_nursery() as nursery:

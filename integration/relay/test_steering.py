@@ -65,6 +65,10 @@ async def test_a_relay_that_stops_leaves_nobody_waiting(source, own_sink):
         with pytest.raises(SubscriberClosedError):
             relay.reload("items")
         assert relay.statistics().stream is None
+        with trio.CancelScope() as caller:  # One cancellation often ends a relay and its caller.
+            caller.cancel()
+            await relay.caught_up()
+        assert caller.cancelled_caught
 
 
 async def test_a_standby_keeps_what_it_is_asked_until_it_has_taken_over(source, own_sink):

@@ -114,14 +114,19 @@ class Follower:
         self._stopped, self._error = True, error
         self._set_stream(None)
 
-    def check_running(self) -> None:
+    async def check_running(self) -> None:
+        """Raise if the run is over. A caller that was cancelled along with it gets `Cancelled`."""
+        await trio.lowlevel.checkpoint()
+        self._raise_if_stopped()
+
+    def _raise_if_stopped(self) -> None:
         if self._stopped:
             why = "" if self._error is None else f": {self._error}"
             raise SubscriberClosedError(f"the {self._what} has stopped{why}") from self._error
 
     async def caught_up(self) -> None:
         while True:
-            self.check_running()
+            await self.check_running()
             changed = self._stream_changed
             if self._stream is not None and await self._catch_up_with(self._stream):
                 return
@@ -142,7 +147,7 @@ class Follower:
         return False
 
     def reload(self, tables: tuple[Table, ...]) -> None:
-        self.check_running()
+        self._raise_if_stopped()
         if not tables:
             raise NoTablesError("name the tables to load; for all, pass *subscriber.tables")
         for table in tables:

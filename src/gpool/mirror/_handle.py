@@ -63,7 +63,7 @@ class Mirror(Handle):
         if not source.has_schema_changes and await source.memberships() != progress.memberships:
             progress.wants_look = True
             while progress.wants_look:  # Only the run's own task may use its writer.
-                self._follower.check_running()
+                await self._follower.check_running()
                 await trio.sleep(0.01)
             await self._catch_up()
 
@@ -86,7 +86,7 @@ class Mirror(Handle):
         The source may be written meanwhile. Each table is read once, as for a load, and needs
         room in the target for a second copy of its rows.
         """
-        self._follower.check_running()
+        await self._follower.check_running()
         names, differences = table_names(tables), list[Difference]()
         published = await waiting_out_outages(self._run.source.published)
         for name in names:
