@@ -124,18 +124,18 @@ def with_jetstream(urls, job, timeout=5, **options):
     return asyncio.run(main())
 
 
-async def messages(jetstream, stream, start=1):
-    """Yield the stream's messages, up to the one that is its last now."""
+async def messages(jetstream, stream):
+    """Yield the stream's messages, up to the one that is its last now.
+
+    The server pushes them. In a cluster a new consumer may live on another server, and a pull
+    finds "no responders" until the client's own server has heard of it.
+    """
     state = (await jetstream.stream_info(stream)).state
-    if not state.messages or state.last_seq < start:
+    if not state.messages:
         return
-    config = nats.js.api.ConsumerConfig(
-        deliver_policy="by_start_sequence", opt_start_seq=start, ack_policy="none", mem_storage=True
-    )
-    subscription = await jetstream.pull_subscribe("", stream=stream, config=config)
+    config = nats.js.api.ConsumerConfig(ack_policy="none", mem_storage=True)
+    subscription = await jetstream.subscribe("", stream=stream, config=config)
     while True:
-        for message in await subscription.fetch(min(1000, state.last_seq - start + 1), timeout=20):
-            yield message
-            start = message.metadata.sequence.stream + 1
-            if start > state.last_seq:
-                return
+        yield (message := await subscription.next_msg(timeout=20))
+        if message.metadata.sequence.stream >= state.last_seq:
+            return

@@ -65,6 +65,16 @@ def replicated(monkeypatch, request):
         yield start
 
 
+async def test_each_new_reader_gets_a_replicated_stream_whole(replicated):
+    """The other tests rely on this. The cluster puts each reader's consumer on any server."""
+    broker = await replicated()
+    async with broker.open() as sink:
+        await sink.start(broker.prefix)
+        await sink.write(numbered(broker, [1, 2, 3]), "after 3")
+    for _ in range(300):
+        assert await batch_lengths(broker) == [3]
+
+
 async def test_a_rival_that_starts_inside_a_batch_gets_none_of_it(replicated, monkeypatch, caplog):
     async def take_over(client):
         await client.flush()
