@@ -1,6 +1,7 @@
 """What only a real Kafka broker can show: transactions, topics, limits, logins and losses."""
 
 import shutil
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -178,6 +179,19 @@ async def test_missing_topics_are_created(source, broker, kafka_cluster):
     assert len(topics[f"{broker.prefix}.{ITEMS}"].partitions) == 4
     [settings] = admin.describe_configs([ConfigResource("topic", progress)]).values()
     assert settings.result()["cleanup.policy"].value == "compact"
+
+
+async def test_a_topic_that_is_written_as_it_comes_into_being_lacks_nothing(broker):
+    """The broker names a new partition a moment before it takes records for it."""
+    topics = [f"t{number}" for number in range(20)]
+    async with broker.open(**{"batch.num.messages": 1}) as sink:
+        await sink.start(broker.prefix)
+        for topic in topics:
+            name = f"{broker.prefix}.{topic}"
+            records = [(r._replace(topic=name), p) for r, p in numbered(broker, range(100))]
+            await sink.write(records, topic)
+    records = await broker.until(lambda records: any(r.topic == topics[-1] for r in records))
+    assert Counter(record.topic for record in records) == dict.fromkeys(topics, 100)
 
 
 async def test_a_topic_that_collides_with_another_is_an_error(source, broker):

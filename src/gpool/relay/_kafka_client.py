@@ -20,6 +20,7 @@ from ._sink import Retry, SinkRecord, lost, too_large
 _LIMITS = "message.max.bytes in the relay's config, and the topic's max.message.bytes,"
 _ABORT_TIMEOUT = 1.0
 _PROGRESS, _BARRIER = b"progress", b"barrier"  # The keys of the progress topic.
+_NO_RECEIPT = KafkaError(KafkaError._INCONSISTENT, "the broker has not acknowledged every record")
 
 # Keys go where Java's clients put them, and records without a key all go to one partition.
 _DEFAULTS = {"partitioner": "murmur2", "client.id": "gpool-relay", "batch.size": 1_000_000}
@@ -216,7 +217,12 @@ class _Delivery:
     def _note(self, error: KafkaError | None, message: Message) -> None:
         if error is not None:
             self._failures.append((error, message))
-        elif (offset := message.offset()) is not None:
+        elif (offset := message.offset()) is None:
+            # librdkafka reports a refused batch as stored if the one behind it was stored. Kafka
+            # lets a producer's first batch for a partition be overtaken in that way, as when the
+            # topic is new or its leader has just moved. Only an offset comes from the broker.
+            self._failures.append((_NO_RECEIPT, message))
+        else:
             place = message.topic() or "", message.partition() or 0
             self.offsets[place] = offset
             if offset <= self._committed.get(place, -1):
