@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -94,9 +95,11 @@ def run_mysql():
 def wait_until_ready(server, folder):
     deadline = time.monotonic() + 60
     while True:
-        if os.path.exists(server.socket):
-            with suppress(pymysql.OperationalError):
-                return server.run("SELECT 1")
+        with suppress(OSError, pymysql.OperationalError):
+            # PyMySQL leaves a refused socket open, and the warning would fail some later test.
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.connect(server.socket)
+            return server.run("SELECT 1")
         if time.monotonic() > deadline or b"Aborting" in (folder / "log").read_bytes():
             raise RuntimeError((folder / "log").read_text())
         time.sleep(0.02)
